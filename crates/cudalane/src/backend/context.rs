@@ -1,0 +1,258 @@
+//! One GPU's primary context: the door that every driver call goes through.
+//!
+//! The door refuses calls from callbacks and forked children, latches faults, and leaves the
+//! thread's current context as it found it.
+
+use std::ptr::null_mut;
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
+use std::sync::{Arc, Mutex, OnceLock, RwLock};
+
+use cudalane_sys::driver::*;
+
+use super::driver::{self, Driver};
+use crate::error::{ensure, error};
+use crate::memory::{PinnedCache, PoolCore, Staging};
+use crate::order::{Deferred, EventCache, Registry};
+use crate::stream::Watcher;
+use crate::sync::{Finally, Handle, get_or_try, lock};
+use crate::{Error, Result, Stream, scope};
+
+/// Calls a driver function through a [`Context`], inside an `unsafe` block.
+///
+/// `on stream` marks a function that finds its context through that stream.
+macro_rules! call {
+    ($context:expr, $function:ident($($argument:expr),* $(,)?)) => {
+        $context.api.$function().map_err($crate::Error::from).and_then(|function| {
+            $context.invoke(stringify!($function), || function($($argument),*))
+        })
+    };
+    ($context:expr, on $stream:expr, $function:ident($($argument:expr),* $(,)?)) => {
+        $context.api.$function().map_err($crate::Error::from).and_then(|function| {
+            $context.invoke_on($stream, stringify!($function), || function($($argument),*))
+        })
+    };
+}
+pub(crate) use call;
+
+const HEALTHY: u32 = 0;
+const RESET: u32 = u32::MAX;
+/// The handles of the default streams are at most this. They mean "of the current context".
+const LAST_DEFAULT_STREAM: usize = 2;
+
+/// Never freed, so that handles need no reference count. A reset replaces it.
+pub(crate) struct Context {
+    pub api: &'static Api,
+    pub driver_version: i32,
+    pub ordinal: usize,
+    pub device: CUdevice,
+    pub handle: Handle<CUctx_st>,
+    pub name: String,
+    pub total_memory: usize,
+    pub capability: (u32, u32),
+    /// `HEALTHY`, `RESET` or the status of a fault.
+    health: AtomicU32,
+    /// Whether calls on a stream work with no current context, which saves binding one.
+    contextless: AtomicBool,
+    attributes: Box<[OnceLock<i32>]>,
+    pub state: State,
+}
+
+/// What the rest of the crate keeps for each GPU. All of it is made on first need.
+#[derive(Default)]
+pub(crate) struct State {
+    pub pool: OnceLock<Arc<PoolCore>>,
+    pub default_stream: OnceLock<Stream>,
+    /// Frees memory that several streams used, so that none of them waits for another.
+    pub reaper: OnceLock<Stream>,
+    /// The number of captures in progress. Calls that would break one hold this for reading.
+    pub captures: RwLock<usize>,
+    /// The ordinals of the GPUs that can reach this one's unpooled memory.
+    pub peers: Mutex<Vec<usize>>,
+    pub timelines: Registry,
+    pub events: EventCache,
+    pub deferred: Deferred,
+    pub pinned: PinnedCache,
+    pub staging: Staging,
+    pub watcher: Watcher,
+}
+
+impl Context {
+    pub fn get(ordinal: usize) -> Result<&'static Self> {
+        static OPEN: Mutex<Vec<&Context>> = Mutex::new(Vec::new());
+
+        let driver = driver::get("open device")?;
+        let count = driver.count;
+        ensure!(
+            ordinal < count,
+            InvalidInput,
+            "open device",
+            "there is no GPU {ordinal}: the driver has {count}, numbered from 0"
+        );
+        let mut open = lock(&OPEN);
+        open.retain(|context| context.health.load(Ordering::Relaxed) != RESET);
+        if let Some(context) = open.iter().find(|context| context.ordinal == ordinal) {
+            return Ok(context);
+        }
+        let context = Box::leak(Box::new(Self::open(driver, ordinal)?));
+        open.push(context);
+        Ok(context)
+    }
+
+    fn open(driver: &Driver, ordinal: usize) -> Result<Self> {
+        let api = driver.api;
+        let check = |function, status| driver::check(api, function, status);
+        let (mut device, mut total_memory, mut handle) = (0, 0, null_mut());
+        let (mut major, mut minor, mut name) = (0, 0, [0; 256]);
+        // SAFETY: every output is writable, and the name's last byte stays zero.
+        let name = unsafe {
+            check("cuDeviceGet", api.cuDeviceGet()?(&mut device, ordinal as i32))?;
+            check("cuDeviceGetName", api.cuDeviceGetName()?(name.as_mut_ptr(), 255, device))?;
+            check("cuDeviceTotalMem", api.cuDeviceTotalMem()?(&mut total_memory, device))?;
+            for (value, attribute) in [
+                (&mut major, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR),
+                (&mut minor, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR),
+            ] {
+                let status = api.cuDeviceGetAttribute()?(value, attribute, device);
+                check("cuDeviceGetAttribute", status)?;
+            }
+            let status = api.cuDevicePrimaryCtxRetain()?(&mut handle, device);
+            check("cuDevicePrimaryCtxRetain", status)?;
+            driver::owned(name.as_ptr())
+        };
+        Ok(Self {
+            api,
+            driver_version: driver.version,
+            ordinal,
+            device,
+            handle: Handle(handle),
+            name,
+            total_memory,
+            capability: (major as u32, minor as u32),
+            health: AtomicU32::new(HEALTHY),
+            // Observed, not documented, so it is tried only on the drivers where it was seen.
+            contextless: AtomicBool::new(driver.version >= 13000),
+            attributes: (0..CU_DEVICE_ATTRIBUTE_MAX.0).map(|_| OnceLock::new()).collect(),
+            state: State::default(),
+        })
+    }
+
+    /// Fails unless this thread may call the driver for this device.
+    #[inline]
+    pub fn usable(&self, operation: &'static str) -> Result<()> {
+        scope::refuse_callback(operation)?;
+        scope::refuse_fork(operation)?;
+        match self.health.load(Ordering::Relaxed) {
+            HEALTHY => Ok(()),
+            RESET => Err(error!(Misuse, operation, "the device was reset; open it again")),
+            fault => Err(driver::failure(self.api, operation, cudaError_enum(fault))),
+        }
+    }
+
+    /// Whether the device faulted or was reset, so that its queued work will never finish.
+    pub fn is_lost(&self) -> bool {
+        self.health.load(Ordering::Relaxed) != HEALTHY
+    }
+
+    pub fn mark_reset(&self) {
+        self.health.store(RESET, Ordering::Relaxed);
+    }
+
+    /// Runs `work` with this context current.
+    #[inline]
+    pub fn bound<R>(&self, operation: &'static str, work: impl FnOnce() -> Result<R>) -> Result<R> {
+        self.usable(operation)?;
+        self.bound_over(self.current()?, work)
+    }
+
+    #[inline]
+    fn bound_over<R>(&self, found: CUcontext, work: impl FnOnce() -> Result<R>) -> Result<R> {
+        if found == self.handle.0 {
+            return work();
+        }
+        let set = self.api.cuCtxSetCurrent()?;
+        // SAFETY: the primary context is retained for ever.
+        self.check("cuCtxSetCurrent", unsafe { set(self.handle.0) })?;
+        let _restore = Finally(|| {
+            // SAFETY: `found` was current a moment ago, or is null.
+            unsafe { set(found) };
+        });
+        work()
+    }
+
+    #[inline]
+    fn current(&self) -> Result<CUcontext> {
+        let mut current = null_mut();
+        // SAFETY: `current` is writable.
+        self.check("cuCtxGetCurrent", unsafe { self.api.cuCtxGetCurrent()?(&mut current) })?;
+        Ok(current)
+    }
+
+    pub fn invoke(&self, function: &'static str, call: impl FnOnce() -> CUresult) -> Result<()> {
+        self.bound(function, || self.check(function, call()))
+    }
+
+    #[inline]
+    pub fn invoke_on(
+        &self,
+        stream: CUstream,
+        function: &'static str,
+        mut call: impl FnMut() -> CUresult,
+    ) -> Result<()> {
+        self.usable(function)?;
+        let found = self.current()?;
+        if found.is_null()
+            && stream.addr() > LAST_DEFAULT_STREAM
+            && self.contextless.load(Ordering::Relaxed)
+        {
+            match call() {
+                CUDA_ERROR_INVALID_CONTEXT => self.contextless.store(false, Ordering::Relaxed),
+                status => return self.check(function, status),
+            }
+        }
+        self.bound_over(found, || self.check(function, call()))
+    }
+
+    /// Runs a query, whose `NOT_READY` is an answer and not a failure.
+    pub fn query(&self, function: &'static str, call: impl FnOnce() -> CUresult) -> Result<bool> {
+        self.bound(function, || match call() {
+            CUDA_ERROR_NOT_READY => Ok(false),
+            status => self.check(function, status).map(|()| true),
+        })
+    }
+
+    #[inline]
+    pub fn check(&self, function: &'static str, status: CUresult) -> Result<()> {
+        if status == CUDA_SUCCESS { Ok(()) } else { Err(self.fail(function, status)) }
+    }
+
+    #[cold]
+    fn fail(&self, function: &'static str, status: CUresult) -> Error {
+        if driver::is_sticky(status) {
+            let order = Ordering::Relaxed;
+            // The first fault is the one that is reported from now on.
+            let _ = self.health.compare_exchange(HEALTHY, status.0, order, order);
+        }
+        driver::failure(self.api, function, status)
+    }
+
+    pub fn attribute(&self, attribute: CUdevice_attribute) -> Result<i32> {
+        let ask = || {
+            let mut value = 0;
+            // SAFETY: `value` is writable.
+            unsafe { call!(self, cuDeviceGetAttribute(&mut value, attribute, self.device)) }?;
+            Ok(value)
+        };
+        match self.attributes.get(attribute.0 as usize) {
+            Some(cached) => get_or_try(cached, ask).copied(),
+            None => ask(),
+        }
+    }
+}
+
+/// Turns the failure with `status` into success.
+pub(crate) fn allow(status: CUresult, result: Result<()>) -> Result<()> {
+    match result {
+        Err(error) if error.native_code() == Some(status.0 as i32) => Ok(()),
+        other => other,
+    }
+}

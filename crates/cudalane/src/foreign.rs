@@ -1,0 +1,186 @@
+//! Sharing streams, memory and the current device with code that is not cudalane's.
+//!
+//! Nothing here is ordered automatically; [`Stream::enqueue`] is the way that is.
+
+use std::ptr::null_mut;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+
+use bytemuck::Pod;
+use cudalane_sys::MissingSymbol;
+use cudalane_sys::driver::*;
+
+use crate::backend::{call, driver};
+use crate::error::ensure;
+use crate::memory::{ALIGNMENT, Allocation, Backing, byte_size};
+use crate::order::Ledger;
+use crate::stream::Mark;
+use crate::{Buffer, Device, Event, Pool, Result, Stream};
+
+impl Device {
+    /// The GPU whose context is current on this thread, or GPU 0 if none is.
+    ///
+    /// This is the device that the CUDA runtime's `cudaGetDevice` gives.
+    pub fn current() -> Result<Self> {
+        let api = driver::get("current device")?.api;
+        let (mut context, mut ordinal) = (null_mut(), 0);
+        // SAFETY: both outputs are writable.
+        unsafe {
+            driver::check(api, "cuCtxGetCurrent", api.cuCtxGetCurrent()?(&mut context))?;
+            if !context.is_null() {
+                driver::check(api, "cuCtxGetDevice", api.cuCtxGetDevice()?(&mut ordinal))?;
+            }
+        }
+        Self::cuda(ordinal as usize)
+    }
+
+    /// Makes this GPU the thread's current one, as `cudaSetDevice` does. Only foreign code cares.
+    pub fn make_current(&self) -> Result<()> {
+        let context = self.require_cuda("make current")?;
+        // SAFETY: the primary context is retained for ever.
+        let status = unsafe { context.api.cuCtxSetCurrent()?(context.handle.0) };
+        context.check("cuCtxSetCurrent", status)
+    }
+
+    /// Calls the driver directly, with this GPU's context current, and checks the status as
+    /// cudalane's own calls are checked.
+    ///
+    /// ```no_run
+    /// # let device = cudalane::Device::cuda(0)?;
+    /// // SAFETY: the function has no arguments.
+    /// device.call_driver("cuCtxSynchronize", |api| Ok(unsafe { api.cuCtxSynchronize()?() }))?;
+    /// # Ok::<(), cudalane::Error>(())
+    /// ```
+    pub fn call_driver(
+        &self,
+        operation: &'static str,
+        call: impl FnOnce(&Api) -> Result<CUresult, MissingSymbol>,
+    ) -> Result<()> {
+        let context = self.require_cuda(operation)?;
+        context.bound(operation, || context.check(operation, call(context.api)?))
+    }
+
+    /// Destroys everything in the GPU's primary context, as `cudaDeviceReset` does.
+    ///
+    /// Every handle to this device, and all that was made from one, gives errors from then on and
+    /// can be dropped. [`Device::cuda`] opens the GPU afresh. The driver does not reclaim buffers
+    /// from pools, so drop those first. A reset does not always recover from a fault.
+    ///
+    /// # Safety
+    /// No other thread is using the GPU, no guard on its pinned memory is alive, and other
+    /// libraries in the process never use their old handles again.
+    pub unsafe fn reset(&self) -> Result<()> {
+        const OPERATION: &str = "reset";
+        let context = match self.require_cuda(OPERATION) {
+            Err(error) if error.is_fatal() => self.context().ok_or(error)?,
+            context => context?,
+        };
+        // Only what the reset would leak is at stake, and after a fault none of this can succeed.
+        let _ = self.trim();
+        if let Some(pool) = context.state.pool.get().and_then(|pool| pool.native) {
+            // SAFETY: the context is marked below, so nothing reaches the pool again.
+            let _ = unsafe { pool.destroy() };
+        }
+        context.mark_reset();
+        context.drain();
+        // SAFETY: by the caller's promise.
+        let status = unsafe { context.api.cuDevicePrimaryCtxReset()?(context.device) };
+        driver::check(context.api, OPERATION, status)
+    }
+}
+
+impl Stream {
+    /// The driver's handle, which is also a `cudaStream_t`. It is null off a GPU.
+    pub fn as_raw(&self) -> CUstream {
+        self.handle()
+    }
+
+    /// Gives up the handle, for the caller to destroy once every clone of this stream is dropped.
+    pub fn into_raw(self) -> CUstream {
+        self.queue.owned.store(false, Ordering::Relaxed);
+        self.handle()
+    }
+
+    /// Adopts someone else's stream, without taking ownership. Null is the legacy default stream.
+    ///
+    /// # Safety
+    /// `raw` belongs to `device`'s primary context, is not being captured, and outlives every clone
+    /// of the result. If it is the per-thread default stream, those all stay on this thread.
+    pub unsafe fn from_raw(device: &Device, raw: CUstream) -> Result<Self> {
+        device.require_cuda("adopt stream")?;
+        if raw.is_null() { device.default_stream() } else { Self::wrap(device, raw) }
+    }
+}
+
+impl Event {
+    /// The driver's handle, to wait on or query but not to record. It is null off a GPU.
+    pub fn as_raw(&self) -> CUevent {
+        match &self.mark {
+            Mark::Driver(marker) => marker.handle.0,
+            Mark::Host(_) => null_mut(),
+        }
+    }
+}
+
+impl<T: Pod> Buffer<T> {
+    /// Adopts someone else's memory, without taking ownership.
+    ///
+    /// Its contents are taken to be ready once the work already on `stream` has run.
+    ///
+    /// # Safety
+    /// `address` holds `len` elements that `stream`'s device can use. They stay allocated until the
+    /// buffer and any graph that captured it are dropped and their work has finished. Until then,
+    /// the caller orders any other use that conflicts.
+    pub unsafe fn from_raw(stream: &Stream, address: u64, len: usize) -> Result<Self> {
+        const OPERATION: &str = "adopt memory";
+        stream.ready_outside_capture(OPERATION)?;
+        let address = if byte_size::<T>(OPERATION, len)? == 0 { ALIGNMENT as u64 } else { address };
+        ensure!(address != 0, InvalidInput, OPERATION, "the address of {len} elements is null");
+        let align = align_of::<T>() as u64;
+        ensure!(
+            address % align == 0,
+            InvalidInput,
+            OPERATION,
+            "{address:#x} is not {align}-aligned"
+        );
+        let ledger = Ledger::born_on(stream.timeline());
+        let allocation = Allocation::new(stream.device(), address, ledger, Backing::Nothing);
+        Ok(Self::new(Arc::new(allocation), len))
+    }
+}
+
+impl Pool {
+    /// Allocates in `stream`'s order, as `cudaMallocFromPoolAsync` does, for a foreign owner.
+    ///
+    /// The memory does not count towards the pool's limit. No bytes give address 0.
+    ///
+    /// # Safety
+    /// `stream` is a live stream of this pool's device.
+    pub unsafe fn allocate_raw(&self, bytes: usize, stream: CUstream) -> Result<u64> {
+        let context = self.device().require_cuda("allocate")?;
+        if bytes == 0 {
+            return Ok(0);
+        }
+        // SAFETY: by the caller's promise.
+        self.core
+            .with_recovery(context, bytes, || unsafe { self.core.take(context, bytes, stream) })
+    }
+
+    /// Frees in `stream`'s order, as `cudaFreeAsync` does. Address 0 is ignored.
+    ///
+    /// # Safety
+    /// `address` came from [`allocate_raw`](Self::allocate_raw) on any pool of this device, or from
+    /// CUDA's own allocators. `stream` is live, and follows every use of it.
+    pub unsafe fn free_raw(&self, address: u64, stream: CUstream) -> Result<()> {
+        let context = self.device().require_cuda("free")?;
+        // SAFETY: by the caller's promise.
+        unsafe {
+            match (address, self.core.native) {
+                (0, _) => Ok(()),
+                (_, Some(_)) => call!(context, on stream, cuMemFreeAsync(address, stream)),
+                (_, None) => call!(context, on stream, cuStreamSynchronize(stream))
+                    .and_then(|()| call!(context, cuMemFree(address))),
+            }
+        }
+    }
+}

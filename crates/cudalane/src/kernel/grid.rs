@@ -1,0 +1,133 @@
+//! The shape of a launch.
+
+use crate::Result;
+use crate::error::ensure;
+
+mod sealed {
+    pub trait Sealed {
+        /// Wide and signed, so that a wrong value survives to be named in the error.
+        fn axes(self) -> [i64; 3];
+    }
+}
+
+/// A size along x, or along x and y, or along all three: an integer, or a tuple or array of them.
+pub trait Extent: sealed::Sealed {}
+
+macro_rules! extents {
+    ($($integer:ty),*) => {$(
+        extents!($integer: $integer => |x| [x, 1, 1]);
+        extents!($integer: ($integer, $integer) => |(x, y)| [x, y, 1]);
+        extents!($integer: ($integer, $integer, $integer) => |(x, y, z)| [x, y, z]);
+        extents!($integer: [$integer; 2] => |[x, y]| [x, y, 1]);
+        extents!($integer: [$integer; 3] => |[x, y, z]| [x, y, z]);
+    )*};
+    ($integer:ty: $type:ty => |$pattern:pat_param| $axes:expr) => {
+        impl Extent for $type {}
+
+        impl sealed::Sealed for $type {
+            #[inline]
+            fn axes(self) -> [i64; 3] {
+                let $pattern = self;
+                $axes.map(|size: $integer| (size as i128).min(i64::MAX as i128) as i64)
+            }
+        }
+    };
+}
+extents!(i32, u32, u64, usize);
+
+/// A launch's blocks and threads, and its options. The launch checks it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Grid {
+    blocks: [i64; 3],
+    threads: [i64; 3],
+    cluster: Option<[i64; 3]>,
+    pub(super) shared: usize,
+    pub(super) cooperative: bool,
+    pub(super) overlap: bool,
+}
+
+/// A checked grid's sizes.
+pub(super) struct Shape {
+    pub blocks: [u32; 3],
+    pub threads: [u32; 3],
+    pub cluster: Option<[u32; 3]>,
+}
+
+impl Grid {
+    /// `blocks` of `threads` each. A launch of no blocks does nothing.
+    #[inline]
+    pub fn new(blocks: impl Extent, threads: impl Extent) -> Self {
+        let (blocks, threads) = (blocks.axes(), threads.axes());
+        Self { blocks, threads, cluster: None, shared: 0, cooperative: false, overlap: false }
+    }
+
+    /// Enough blocks of 256 threads to give each of `elements` a thread.
+    #[inline]
+    pub fn cover(elements: usize) -> Self {
+        Self::new(elements.div_ceil(256), 256)
+    }
+
+    /// Gives each block `bytes` of dynamic shared memory. More than 48 KiB needs nothing special.
+    #[must_use]
+    pub fn shared_memory(mut self, bytes: usize) -> Self {
+        self.shared = bytes;
+        self
+    }
+
+    /// Groups the blocks into clusters of this size, which has to divide the grid. Needs sm_90.
+    #[must_use]
+    pub fn cluster(mut self, blocks: impl Extent) -> Self {
+        self.cluster = Some(blocks.axes());
+        self
+    }
+
+    /// Makes all blocks resident at once, so that they can wait for each other.
+    #[must_use]
+    pub fn cooperative(mut self) -> Self {
+        self.cooperative = true;
+        self
+    }
+
+    /// Lets the kernel start before the stream's previous kernel ends, on sm_90 and later.
+    ///
+    /// The kernel then has to run `griddepcontrol.wait` before it touches its operands, and before
+    /// it exits. Older GPUs ignore this option.
+    #[must_use]
+    pub fn overlap_previous(mut self) -> Self {
+        self.overlap = true;
+        self
+    }
+
+    #[inline]
+    pub(super) fn check(&self, kernel: &str, max_threads: u32) -> Result<Shape> {
+        let within = |what: &str, sizes: [i64; 3], least: i64, most: [i64; 3]| {
+            ensure!(
+                (0..3).all(|axis| (least..=most[axis]).contains(&sizes[axis])),
+                InvalidInput,
+                "launch",
+                "`{kernel}` cannot have {sizes:?} {what}: each axis runs from {least} to {most:?}"
+            );
+            Ok(sizes.map(|size| size as u32))
+        };
+        let blocks = within("blocks", self.blocks, 0, [i32::MAX.into(), 65535, 65535])?;
+        let threads = within("threads", self.threads, 1, [1024, 1024, 64])?;
+        let count: u32 = threads.iter().product();
+        ensure!(
+            count <= max_threads,
+            InvalidInput,
+            "launch",
+            "`{kernel}` can have {max_threads} threads in a block, not {count}"
+        );
+        let cluster = self.cluster.map(|sizes| within("blocks in a cluster", sizes, 1, [16; 3]));
+        let cluster = cluster.transpose()?;
+        if let Some(cluster) = cluster {
+            ensure!(
+                (0..3).all(|axis| blocks[axis] % cluster[axis] == 0),
+                InvalidInput,
+                "launch",
+                "clusters of {cluster:?} do not divide `{kernel}`'s grid of {blocks:?}"
+            );
+        }
+        Ok(Shape { blocks, threads, cluster })
+    }
+}

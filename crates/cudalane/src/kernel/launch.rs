@@ -1,0 +1,160 @@
+//! Checks a launch against its kernel, and queues it.
+
+use std::ffi::c_void;
+use std::ptr::null_mut;
+
+use cudalane_sys::driver::*;
+use smallvec::SmallVec;
+
+use super::function::Loaded;
+use super::grid::Shape;
+use crate::backend::call;
+use crate::error::{ensure, error};
+use crate::stream::Reach;
+use crate::{Arguments, Attribute, Error, Grid, Kernel, Result, Stream};
+
+const OPERATION: &str = "launch";
+/// The most blocks in a cluster on every GPU that has clusters.
+const PORTABLE_CLUSTER: u32 = 8;
+
+impl Stream {
+    /// Queues `kernel`, after every conflicting use of the memory among its `arguments`.
+    ///
+    /// The grid is checked against the device. The number and sizes of the arguments are checked
+    /// against the kernel, on drivers for CUDA 12.4 and later.
+    ///
+    /// # Safety
+    /// The kernel is foreign code. Its parameters have the arguments' types; it stays within the
+    /// memory that they declare; and it writes only what they borrow mutably.
+    #[inline]
+    pub unsafe fn launch(
+        &self,
+        kernel: &Kernel,
+        grid: Grid,
+        arguments: impl Arguments,
+    ) -> Result<()> {
+        let accesses = arguments.accesses();
+        arguments.lay_out(|parameters, sizes| {
+            self.ready(OPERATION)?;
+            let shape = self.check_launch(kernel, &grid, sizes)?;
+            self.submit(OPERATION, Reach::Direct, &accesses, || match &kernel.0.loaded {
+                Some(loaded) if !shape.blocks.contains(&0) => {
+                    if let Some(capture) = &self.queue.capture {
+                        capture.keep_code(kernel.0.clone());
+                    }
+                    // SAFETY: the parameters suit the kernel, by the caller's promise.
+                    unsafe { loaded.launch(self.handle(), &grid, &shape, parameters) }
+                }
+                _ => Ok(()),
+            })
+        })
+    }
+
+    #[inline]
+    fn check_launch(&self, kernel: &Kernel, grid: &Grid, sizes: Option<&[usize]>) -> Result<Shape> {
+        let (name, ours, theirs) = (kernel.name(), self.device(), &kernel.0.device);
+        ensure!(ours == theirs, InvalidInput, OPERATION, "`{name}` is on {theirs}, not {ours}");
+        let declared = kernel.0.loaded.as_ref().and_then(|loaded| loaded.parameters.as_deref());
+        if let (Some(declared), Some(given)) = (declared, sizes)
+            && declared != given
+        {
+            return Err(mismatch(name, declared, given));
+        }
+        let shape = grid.check(name, kernel.max_threads())?;
+        kernel.allow_shared(OPERATION, grid.shared)?;
+        if shape.cluster.is_some() {
+            let supported = ours.attribute(Attribute::CLUSTER_LAUNCH)? != 0;
+            ensure!(supported, Unsupported, OPERATION, "{} has no clusters", ours.name());
+        }
+        if grid.cooperative {
+            let each =
+                kernel.blocks_per_multiprocessor(shape.threads.iter().product(), grid.shared)?;
+            let most = u64::from(each * ours.attribute(Attribute::MULTIPROCESSOR_COUNT)?);
+            let blocks: u64 = shape.blocks.map(u64::from).iter().product();
+            ensure!(
+                blocks <= most,
+                InvalidInput,
+                OPERATION,
+                "a cooperative launch of `{name}` can have at most {most} blocks, not {blocks}"
+            );
+        }
+        Ok(shape)
+    }
+}
+
+#[cold]
+fn mismatch(kernel: &str, declared: &[usize], given: &[usize]) -> Error {
+    let index =
+        declared.iter().zip(given).take_while(|(declared, given)| declared == given).count();
+    let problem = match (declared.get(index), given.get(index)) {
+        (Some(declared), Some(given)) => {
+            format!("has {declared} bytes, but its argument has {given}")
+        }
+        (Some(declared), None) => format!("has {declared} bytes, but its argument is missing"),
+        _ => "does not exist".into(),
+    };
+    let counts = format_args!("it declares {}, and {} were passed", declared.len(), given.len());
+    error!(InvalidInput, OPERATION, "parameter {index} (from 0) of `{kernel}` {problem}; {counts}")
+}
+
+impl Loaded {
+    /// # Safety
+    /// The stream is live, and `parameters` suit the kernel.
+    #[inline]
+    unsafe fn launch(
+        &self,
+        stream: CUstream,
+        grid: &Grid,
+        shape: &Shape,
+        parameters: *mut *mut c_void,
+    ) -> Result<()> {
+        let context = self.context;
+        // A kernel's handle, unlike a function's, takes its context from the stream.
+        let kernel: CUfunction = self.handle.0.cast();
+        let ([x, y, z], [tx, ty, tz], shared) = (shape.blocks, shape.threads, grid.shared as u32);
+        let overlap = grid.overlap && context.capability.0 >= 9;
+        if shape.cluster.is_none() && !grid.cooperative && !overlap {
+            // SAFETY: by the caller's promise.
+            return unsafe {
+                call!(
+                    context,
+                    on stream,
+                    cuLaunchKernel(kernel, x, y, z, tx, ty, tz, shared, stream, parameters, null_mut())
+                )
+            };
+        }
+
+        let mut attributes = SmallVec::<[CUlaunchAttribute; 3]>::new();
+        let mut add = |id, value| attributes.push(CUlaunchAttribute { id, pad: [0; 4], value });
+        if let Some([x, y, z]) = shape.cluster {
+            if x * y * z > PORTABLE_CLUSTER {
+                self.allow_large_clusters()?;
+            }
+            let size = CUlaunchAttributeValue_union__bindgen_ty_1 { x, y, z };
+            add(CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION, CUlaunchAttributeValue { clusterDim: size });
+        }
+        if grid.cooperative {
+            add(CU_LAUNCH_ATTRIBUTE_COOPERATIVE, CUlaunchAttributeValue { cooperative: 1 });
+        }
+        if overlap {
+            let value = CUlaunchAttributeValue { programmaticStreamSerializationAllowed: 1 };
+            add(CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, value);
+        }
+        let configuration = CUlaunchConfig {
+            gridDimX: x,
+            gridDimY: y,
+            gridDimZ: z,
+            blockDimX: tx,
+            blockDimY: ty,
+            blockDimZ: tz,
+            sharedMemBytes: shared,
+            hStream: stream,
+            numAttrs: attributes.len() as u32,
+            attrs: attributes.as_mut_ptr(),
+        };
+        // SAFETY: by the caller's promise, and the configuration's pointers outlive the call.
+        unsafe {
+            call!(context, on stream, cuLaunchKernelEx(&configuration, kernel, parameters, null_mut()))
+        }
+    }
+}

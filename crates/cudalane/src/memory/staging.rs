@@ -1,0 +1,175 @@
+//! The pinned chunks that plain slices pass through.
+
+use std::collections::VecDeque;
+use std::sync::{Condvar, Mutex};
+
+use cudalane_sys::driver::CUstream;
+
+use super::pinned_block::PinnedBlock;
+use crate::Result;
+use crate::backend::{Context, call};
+use crate::order::Marker;
+use crate::sync::{lock, unpoison};
+
+pub(super) const CHUNK_BYTES: usize = 2 << 20;
+/// So a device's staging memory is at most 128 MiB.
+const MOST_CHUNKS: usize = 64;
+
+#[derive(Default)]
+pub(crate) struct Staging {
+    state: Mutex<State>,
+    returned: Condvar,
+}
+
+#[derive(Default)]
+struct State {
+    /// Chunks that no copy uses, with the warmest last.
+    free: Vec<Slot>,
+    /// Chunks that an upload may still be reading, oldest first.
+    draining: VecDeque<Slot>,
+    /// All chunks, lent ones too.
+    count: usize,
+}
+
+struct Slot {
+    block: PinnedBlock,
+    marker: Marker,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Status {
+    Free,
+    /// A copy is queued, and the marker follows it.
+    Marked,
+    /// A copy may be queued, and only its stream says when that ends.
+    Unmarked,
+}
+
+/// A lent chunk, for copies on one stream.
+pub(super) struct Chunk {
+    context: &'static Context,
+    stream: CUstream,
+    slot: Option<Slot>,
+    status: Status,
+    pub start: *mut u8,
+}
+
+impl Staging {
+    /// Frees the chunks that no copy uses.
+    pub fn clear(&self) {
+        let mut state = lock(&self.state);
+        while state.reclaim_oldest() {}
+        let free = std::mem::take(&mut state.free);
+        state.count -= free.len();
+        drop(state);
+        self.returned.notify_all();
+    }
+
+    fn forget_one(&self) {
+        lock(&self.state).count -= 1;
+        self.returned.notify_one();
+    }
+}
+
+impl State {
+    fn reclaim_oldest(&mut self) -> bool {
+        let done = self.draining.front().is_some_and(|s| s.marker.is_complete().unwrap_or(false));
+        if done {
+            self.free.extend(self.draining.pop_front());
+        }
+        done
+    }
+}
+
+impl Chunk {
+    /// Borrows a chunk. With all of them lent, this waits if `needed`, and otherwise gives `None`.
+    ///
+    /// # Safety
+    /// `stream` is a stream of `context`, and outlives the chunk.
+    pub unsafe fn take(
+        context: &'static Context,
+        stream: CUstream,
+        needed: bool,
+    ) -> Result<Option<Self>> {
+        let staging = &context.state.staging;
+        let mut state = lock(&staging.state);
+        let (slot, status) = loop {
+            if let Some(slot) = state.free.pop() {
+                break (slot, Status::Free);
+            } else if state.reclaim_oldest() {
+                continue;
+            } else if state.count < MOST_CHUNKS {
+                state.count += 1;
+                drop(state);
+                break (Slot::new(context).inspect_err(|_| staging.forget_one())?, Status::Free);
+            } else if !needed {
+                return Ok(None);
+            } else if let Some(slot) = state.draining.pop_front() {
+                break (slot, Status::Marked);
+            }
+            state = unpoison(staging.returned.wait(state));
+        };
+        Ok(Some(Self { context, stream, start: slot.block.start.0, slot: Some(slot), status }))
+    }
+
+    /// Queues `copy`, which uses this chunk.
+    pub fn queue(&mut self, copy: impl FnOnce(*mut u8) -> Result<()>) -> Result<()> {
+        self.status = Status::Unmarked;
+        copy(self.start)
+    }
+
+    /// Notes the end of the queued copies, so that waiting for them covers no later work.
+    pub fn mark(&mut self) -> Result<()> {
+        if let (Some(slot), Status::Unmarked) = (&self.slot, self.status) {
+            // SAFETY: the stream outlives the chunk.
+            unsafe { slot.marker.record(self.stream) }?;
+            self.status = Status::Marked;
+        }
+        Ok(())
+    }
+
+    /// Waits until no copy uses this chunk.
+    pub fn wait(&mut self) -> Result<()> {
+        let stream = self.stream;
+        match (&self.slot, self.status) {
+            (Some(slot), Status::Marked) => slot.marker.synchronize()?,
+            // SAFETY: the stream outlives the chunk.
+            (_, Status::Unmarked) => {
+                unsafe { call!(self.context, on stream, cuStreamSynchronize(stream)) }?
+            }
+            _ => {}
+        }
+        self.status = Status::Free;
+        Ok(())
+    }
+}
+
+impl Slot {
+    fn new(context: &'static Context) -> Result<Self> {
+        let marker = Marker::new(context, Marker::PLAIN)?;
+        Ok(Self { block: PinnedBlock::new(context, CHUNK_BYTES, 0)?, marker })
+    }
+}
+
+impl Drop for Chunk {
+    fn drop(&mut self) {
+        let staging = &self.context.state.staging;
+        let known = self.mark().or_else(|_| self.wait()).is_ok();
+        let Some(slot) = self.slot.take() else { return };
+        if !known {
+            std::mem::forget(slot);
+            return staging.forget_one();
+        }
+        let mut state = lock(&staging.state);
+        match self.status {
+            Status::Free => state.free.push(slot),
+            _ => state.draining.push_back(slot),
+        }
+        let scarce = state.count == MOST_CHUNKS;
+        drop(state);
+        // Waking costs a system call, and no one waits until every chunk exists.
+        if scarce {
+            staging.returned.notify_all();
+        }
+    }
+}

@@ -1,0 +1,41 @@
+//! Failures of queued work that the driver knows nothing of, kept for the next wait to report.
+
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use super::Timeline;
+use crate::sync::lock;
+use crate::{Device, Error, Result};
+
+struct Failure {
+    device: Device,
+    stream: u64,
+    error: Error,
+}
+
+static FAILURES: Mutex<Vec<Failure>> = Mutex::new(Vec::new());
+static ANY: AtomicBool = AtomicBool::new(false);
+
+/// Keeps the first failure of each stream.
+pub(crate) fn report(timeline: &Timeline, error: Error) {
+    let mut failures = lock(&FAILURES);
+    if failures.iter().all(|failure| failure.stream != timeline.id) {
+        failures.push(Failure { device: timeline.device.clone(), stream: timeline.id, error });
+    }
+    ANY.store(true, Ordering::Release);
+}
+
+/// Returns, once, a failure of `stream`, or of any stream of `device`.
+#[inline]
+pub(crate) fn take(device: &Device, stream: Option<&Timeline>) -> Result<()> {
+    if !ANY.load(Ordering::Acquire) {
+        return Ok(());
+    }
+    let mut failures = lock(&FAILURES);
+    let found = failures.iter().position(|failure| {
+        failure.device == *device && stream.is_none_or(|stream| stream.id == failure.stream)
+    });
+    let result = found.map_or(Ok(()), |index| Err(failures.remove(index).error));
+    ANY.store(!failures.is_empty(), Ordering::Release);
+    result
+}

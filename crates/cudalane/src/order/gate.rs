@@ -1,0 +1,114 @@
+//! Exclusion where the borrow checker gives none.
+//!
+//! A graph replays without borrowing its memory, and a module's global can have several handles.
+//! Such allocations are locked from the ordering check to the stamp.
+
+use std::cell::Cell;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{RwLock, RwLockReadGuard, RwLockWriteGuard, TryLockError, TryLockResult};
+
+use smallvec::SmallVec;
+
+use crate::Result;
+use crate::error::{ensure, error};
+use crate::operand::Access;
+use crate::sync::unpoison;
+
+thread_local! {
+    /// How many sets of gates this thread holds. A CPU body that waits for rayon can be handed
+    /// another job, so there can be several.
+    static HELD: Cell<usize> = const { Cell::new(0) };
+}
+
+/// Borrowed uses pass together, because borrows already keep them apart. Unborrowed ones go alone.
+#[derive(Default)]
+pub(crate) struct Gate {
+    /// How many graphs retain the allocation.
+    pub graphs: AtomicUsize,
+    /// Whether several handles can write it.
+    pub aliased: bool,
+    lock: RwLock<()>,
+    /// Live or forgotten host guards: readers, then writers.
+    guards: [AtomicUsize; 2],
+}
+
+impl Gate {
+    #[inline]
+    pub fn is_needed(&self) -> bool {
+        self.aliased || self.graphs.load(Ordering::Acquire) > 0
+    }
+
+    /// Counts a host guard. The caller holds the gate, if it is needed.
+    pub fn open_guard(&self, write: bool) {
+        self.guards[usize::from(write)].fetch_add(1, Ordering::AcqRel);
+    }
+
+    pub fn close_guard(&self, write: bool) {
+        self.guards[usize::from(write)].fetch_sub(1, Ordering::AcqRel);
+    }
+
+    fn guard_conflicts(&self, write: bool) -> bool {
+        let [readers, writers] = self.guards.each_ref().map(|count| count.load(Ordering::Acquire));
+        writers > 0 || (write && readers > 0)
+    }
+}
+
+/// The gates of one operation, held until it is dropped.
+pub(crate) struct Gates<'a> {
+    shared: SmallVec<[RwLockReadGuard<'a, ()>; 4]>,
+    alone: Vec<RwLockWriteGuard<'a, ()>>,
+    nested: bool,
+}
+
+impl<'a> Gates<'a> {
+    /// Locks in address order, so that two operations cannot deadlock.
+    pub fn lock(operation: &'static str, accesses: &[Access<'a>], replay: bool) -> Result<Self> {
+        let gates = accesses.iter().map(|access| &access.allocation.gate);
+        let mut gates: SmallVec<[&Gate; 8]> = gates.filter(|gate| gate.is_needed()).collect();
+        gates.sort_unstable_by_key(|gate| std::ptr::from_ref(*gate));
+        gates.dedup_by_key(|gate| std::ptr::from_ref(*gate));
+
+        let nested = HELD.replace(HELD.get() + 1) > 0;
+        let mut held = Self { shared: SmallVec::new(), alone: Vec::new(), nested };
+        for Gate { lock, aliased, .. } in gates {
+            if replay || *aliased {
+                held.alone.push(held.take(operation, || lock.try_write(), || lock.write())?);
+            } else {
+                held.shared.push(held.take(operation, || lock.try_read(), || lock.read())?);
+            }
+        }
+        let guarded = |access: &Access| access.allocation.gate.guard_conflicts(access.write);
+        ensure!(
+            !(replay && accesses.iter().any(guarded)),
+            Misuse,
+            operation,
+            "the graph uses pinned memory that a live or forgotten host guard holds"
+        );
+        Ok(held)
+    }
+
+    /// Blocks only if this thread holds no outer gates, which could be what it would wait for.
+    fn take<G>(
+        &self,
+        operation: &'static str,
+        attempt: impl FnOnce() -> TryLockResult<G>,
+        wait: impl FnOnce() -> std::sync::LockResult<G>,
+    ) -> Result<G> {
+        match self.nested.then(attempt) {
+            None => Ok(unpoison(wait())),
+            Some(Ok(guard)) => Ok(guard),
+            Some(Err(TryLockError::Poisoned(guard))) => Ok(guard.into_inner()),
+            Some(Err(TryLockError::WouldBlock)) => Err(error!(
+                Misuse,
+                operation,
+                "called inside another operation, on memory that a graph's replay also needs"
+            )),
+        }
+    }
+}
+
+impl Drop for Gates<'_> {
+    fn drop(&mut self) {
+        HELD.set(HELD.get() - 1);
+    }
+}
