@@ -1,0 +1,12 @@
+//! SGEMM, attention, convolution and number-theoretic transforms for [`cudalane`].
+//!
+//! Each operation is safe, checks its arguments, never makes the host wait, and runs on a GPU, on
+//! the CPU and in a dry run. The crate uses only `cudalane`'s public API.
+
+#![warn(missing_debug_implementations)]
+
+mod kernels;
+
+pub use kernels::{Kernels, precompile};
+#[doc(hidden)]
+pub use kernels::{portable_sources, sources};
