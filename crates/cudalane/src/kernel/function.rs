@@ -31,6 +31,9 @@ pub(super) struct Loaded {
     pub function: Handle<CUfunc_st>,
     /// Each parameter's size, where the driver can say.
     pub parameters: Option<Vec<usize>>,
+    /// Whether it was compiled for sm_90 or later. Older PTX cannot wait for an overlapped kernel,
+    /// even on a GPU that could.
+    pub can_overlap: bool,
     static_shared: usize,
     /// The dynamic shared memory that needs no opting in.
     default_shared: usize,
@@ -71,6 +74,7 @@ impl Kernel {
             function: Handle(function),
             // SAFETY: the kernel is live.
             parameters: unsafe { parameter_sizes(context, handle) }?,
+            can_overlap: attribute(CU_FUNC_ATTRIBUTE_PTX_VERSION)? >= 90,
             static_shared: attribute(CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES)?,
             default_shared: attribute(CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES)?,
             most_shared: OnceLock::new(),

@@ -91,7 +91,7 @@ impl Grid {
     /// Lets the kernel start before the stream's previous kernel ends, on sm_90 and later.
     ///
     /// The kernel then has to run `griddepcontrol.wait` before it touches its operands, and before
-    /// it exits. Older GPUs ignore this option.
+    /// it exits. The option is ignored for a kernel compiled for an older architecture.
     #[must_use]
     pub fn overlap_previous(mut self) -> Self {
         self.overlap = true;

@@ -112,7 +112,7 @@ impl Loaded {
         // A kernel's handle, unlike a function's, takes its context from the stream.
         let kernel: CUfunction = self.handle.0.cast();
         let ([x, y, z], [tx, ty, tz], shared) = (shape.blocks, shape.threads, grid.shared as u32);
-        let overlap = grid.overlap && context.capability.0 >= 9;
+        let overlap = grid.overlap && self.can_overlap;
         if shape.cluster.is_none() && !grid.cooperative && !overlap {
             // SAFETY: by the caller's promise.
             return unsafe {
