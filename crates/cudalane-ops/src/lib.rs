@@ -5,8 +5,12 @@
 
 #![warn(missing_debug_implementations)]
 
+mod float;
+mod gemm;
 mod kernels;
 
+pub use float::Float;
+pub use gemm::Gemm;
 pub use kernels::{Kernels, precompile};
 #[doc(hidden)]
 pub use kernels::{portable_sources, sources};

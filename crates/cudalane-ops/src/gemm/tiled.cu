@@ -1,0 +1,228 @@
+// Portable SGEMM in f32 multiply-adds.
+//
+// A block computes tiles of TILE_ROWS x TILE_COLUMNS, and each thread THREAD_ROWS x THREAD_COLUMNS
+// of a tile, in squares of 4 x 4 spread evenly over it. The operands pass through registers into
+// two shared buffers, TILE_DEPTH at a time, so that the next step's loads are in flight while this
+// step multiplies. A warp's squares lie side by side and form panes. Results leave a pane at a time
+// through shared memory, so that stores are coalesced whatever the alignment of C.
+//
+// With few tiles, the depth is cut into slices. Each slice then writes a matrix of its own, and
+// reduce.cu adds them up. After the tensor-core kernel, only the patches it rejected are computed.
+
+#include "tiled_input.cuh"
+
+constexpr int THREADS_DOWN = TILE_ROWS / THREAD_ROWS;
+constexpr int THREADS_ACROSS = TILE_COLUMNS / THREAD_COLUMNS;
+constexpr int THREADS = THREADS_DOWN * THREADS_ACROSS;
+// At most 8 lanes lie side by side, so each of a warp's shared loads touches at most 128 bytes.
+constexpr int LANES_ACROSS = THREADS_ACROSS < 8 ? THREADS_ACROSS : 8;
+constexpr int PANE_COLUMNS = LANES_ACROSS * QUAD;
+constexpr int PANE_ROWS = WARP / LANES_ACROSS * QUAD;
+constexpr int PANES_ACROSS = THREAD_COLUMNS / QUAD;
+constexpr int PANES = THREAD_ROWS / QUAD * PANES_ACROSS;
+constexpr int BAND_ROWS = 16;
+// Rounding error grows with the length of a running sum, so longer ones go through C in runs.
+constexpr int LONGEST_RUN = 4608;
+
+using LoaderA = Loader<TILE_ROWS, TILE_DEPTH, THREADS>;
+using LoaderB = Loader<TILE_COLUMNS, TILE_DEPTH, THREADS>;
+using Sums = float[THREAD_ROWS][THREAD_COLUMNS];
+
+struct alignas(16) Buffer {
+  float a[LoaderA::FLOATS];
+  float b[LoaderB::FLOATS];
+};
+
+union Shared {
+  Buffer buffers[2];
+  float panes[THREADS / WARP][PANE_ROWS * PANE_COLUMNS];
+};
+
+// The corner, within the tile, of this warp's pane `pane`.
+__device__ __forceinline__ int pane_row(int pane) {
+  const int warp_row = threadIdx.x / WARP / (THREADS_ACROSS / LANES_ACROSS);
+  return warp_row * PANE_ROWS + pane / PANES_ACROSS * THREADS_DOWN * QUAD;
+}
+
+__device__ __forceinline__ int pane_column(int pane) {
+  const int warp_column = threadIdx.x / WARP % (THREADS_ACROSS / LANES_ACROSS);
+  return warp_column * PANE_COLUMNS + pane % PANES_ACROSS * THREADS_ACROSS * QUAD;
+}
+
+// The corner, within a pane, of this thread's square.
+__device__ __forceinline__ int square_row() { return threadIdx.x % WARP / LANES_ACROSS * QUAD; }
+__device__ __forceinline__ int square_column() { return threadIdx.x % LANES_ACROSS * QUAD; }
+
+// One depth's values for this thread's rows and columns.
+struct Fragment {
+  alignas(16) float a[THREAD_ROWS];
+  alignas(16) float b[THREAD_COLUMNS];
+
+  __device__ __forceinline__ void read(const float* own_a, const float* own_b, u32 depth) {
+#pragma unroll
+    for (int i = 0; i < THREAD_ROWS; i += QUAD) {
+      *reinterpret_cast<float4*>(a + i) =
+          *reinterpret_cast<const float4*>(own_a + LoaderA::offset(depth) + i * THREADS_DOWN);
+    }
+#pragma unroll
+    for (int j = 0; j < THREAD_COLUMNS; j += QUAD) {
+      *reinterpret_cast<float4*>(b + j) =
+          *reinterpret_cast<const float4*>(own_b + LoaderB::offset(depth) + j * THREADS_ACROSS);
+    }
+  }
+
+  // Columns are walked up and down, so each multiply-add shares an operand with the one before.
+  __device__ __forceinline__ void multiply(Sums& sums) const {
+#pragma unroll
+    for (int j = 0; j < THREAD_COLUMNS; ++j) {
+#pragma unroll
+      for (int step = 0; step < THREAD_ROWS; ++step) {
+        const int i = j % 2 ? THREAD_ROWS - 1 - step : step;
+        sums[i][j] = fmaf(a[i], b[j], sums[i][j]);
+      }
+    }
+  }
+};
+
+__device__ __forceinline__ void multiply_run(Sums& sums, Buffer* buffers, LoaderA a, LoaderB b,
+                                             int depth) {
+  // Stores the step that is in registers, and starts to load the one after it. Loads that end an
+  // iteration cannot be sunk towards their uses by the compiler.
+  const auto rotate = [&](int buffer, int left) {
+    a.store(buffers[0].a + buffer);
+    b.store(buffers[0].b + buffer);
+    if (left > 0) {
+      a.load(left);
+      b.load(left);
+    }
+    __syncthreads();
+  };
+  a.load(depth);
+  b.load(depth);
+  __syncthreads();
+  rotate(0, depth - TILE_DEPTH);
+
+  const float* own_a = buffers[0].a + pane_row(0) + square_row();
+  const float* own_b = buffers[0].b + pane_column(0) + square_column();
+  Fragment fragments[2];
+  fragments[0].read(own_a, own_b, 0);
+  int buffer = 0;
+#pragma unroll 1
+  for (; depth > TILE_DEPTH; depth -= TILE_DEPTH) {
+#pragma unroll
+    for (int d = 0; d < TILE_DEPTH; ++d) {
+      if (d == TILE_DEPTH - 1) {
+        buffer ^= sizeof(Buffer) / sizeof(float);
+        rotate(buffer, depth - 2 * TILE_DEPTH);
+      }
+      fragments[(d + 1) % 2].read(own_a + buffer, own_b + buffer, (d + 1) % TILE_DEPTH);
+      fragments[d % 2].multiply(sums);
+    }
+  }
+  // The last step stops at the first pair of depths that is all padding.
+#pragma unroll 1
+  for (u32 d = 0; d < depth; d += 2) {
+    fragments[1].read(own_a + buffer, own_b + buffer, d + 1);
+    fragments[0].multiply(sums);
+    fragments[0].read(own_a + buffer, own_b + buffer, (d + 2) % TILE_DEPTH);
+    fragments[1].multiply(sums);
+  }
+  __syncthreads();
+}
+
+// Puts this thread's square of pane `pane` into `staged`, with no run-time index into `sums`.
+__device__ __forceinline__ void stage_pane(const Sums& sums, int pane, float* staged) {
+  // Vector stores would tie the sums to aligned registers, whose banks clash in the main loop.
+  volatile float* square = staged + square_row() * PANE_COLUMNS + square_column();
+#pragma unroll
+  for (int candidate = 0; candidate < PANES; ++candidate) {
+    if (candidate != pane) continue;
+#pragma unroll
+    for (int i = 0; i < QUAD; ++i) {
+      const float* quad =
+          &sums[candidate / PANES_ACROSS * QUAD + i][candidate % PANES_ACROSS * QUAD];
+#pragma unroll
+      for (int j = 0; j < QUAD; ++j) square[i * PANE_COLUMNS + j] = quad[j];
+    }
+  }
+}
+
+// Blends a staged pane into `c`, of which `rows` x `columns` are left from its corner.
+__device__ __forceinline__ void write_pane(const float* staged, float* c, int rows, int columns,
+                                           const Problem& problem, float beta) {
+  constexpr int ROWS_AT_ONCE = WARP / PANE_COLUMNS;
+  constexpr int COUNT = PANE_ROWS / ROWS_AT_ONCE;
+  const int lane = threadIdx.x % WARP;
+  const int own_rows = lane % PANE_COLUMNS < columns ? rows - lane / PANE_COLUMNS : 0;
+  const i64 step = ROWS_AT_ONCE * problem.c_row_stride;
+  c += lane / PANE_COLUMNS * problem.c_row_stride + lane % PANE_COLUMNS;
+  // All loads come before the first store, so that they are in flight together.
+  float old[COUNT] = {};
+  if (beta != 0.0f) {
+#pragma unroll
+    for (int i = 0; i < COUNT; ++i) {
+      if (i * ROWS_AT_ONCE < own_rows) old[i] = c[i * step];
+    }
+  }
+#pragma unroll
+  for (int i = 0; i < COUNT; ++i) {
+    const float value = fmaf(problem.alpha, staged[i * WARP + lane], beta * old[i]);
+    if (i * ROWS_AT_ONCE < own_rows) c[i * step] = value;
+  }
+}
+
+// `verdicts` is null unless this follows gemm_tensor.
+extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
+    gemm_tiled(const float* a, const float* b, float* c, const Problem problem, const Slices slices,
+               Verdicts* verdicts) {
+  __shared__ Shared shared;
+
+  wait_for_previous_kernel();
+  allow_next_kernel();
+  if (verdicts != nullptr && !verdicts->any_rejected) return;
+
+  const u32 down = ceil_div<u64>(problem.a.lines, TILE_ROWS);
+  const u32 across = ceil_div<u64>(problem.b.lines, TILE_COLUMNS);
+  const i64 begin = blockIdx.y * slices.depth;
+  const i64 end = min(begin + slices.depth, problem.depth);
+  for (u32 index = blockIdx.x; index < down * across * u32(problem.batches); index += gridDim.x) {
+    const i64 batch = index / (down * across);
+    const TilePosition tile = banded_tile<BAND_ROWS>(index % (down * across), down, across);
+    const i64 row = tile.row * TILE_ROWS, column = tile.column * TILE_COLUMNS;
+    const int rows = min(problem.a.lines - row, i64{TILE_ROWS});
+    const int columns = min(problem.b.lines - column, i64{TILE_COLUMNS});
+
+    // Lane p decides whether its warp writes pane p.
+    const int lane = threadIdx.x % WARP;
+    bool wanted = lane < PANES && pane_row(lane) < rows && pane_column(lane) < columns;
+    if (verdicts != nullptr) {
+      wanted = wanted &&
+               verdicts->rejected()[patch_index(problem, batch, row + pane_row(lane),
+                                                column + pane_column(lane), verdicts->patch_width)];
+      if (!__syncthreads_or(wanted)) continue;
+    }
+    const u32 panes = __ballot_sync(ALL_LANES, wanted);
+
+    for (i64 run = begin; run < end; run += LONGEST_RUN) {
+      Sums sums = {};
+      multiply_run(sums, shared.buffers,
+                   LoaderA(a + batch * problem.a.batch_stride, problem.a, row, run),
+                   LoaderB(b + batch * problem.b.batch_stride, problem.b, column, run),
+                   min(end - run, i64{LONGEST_RUN}));
+
+      float* corner = c + blockIdx.y * slices.stride + batch * problem.c_batch_stride +
+                      row * problem.c_row_stride + column;
+      float* staged = shared.panes[threadIdx.x / WARP];
+#pragma unroll 1
+      for (u32 left = panes; left != 0; left &= left - 1) {
+        const int pane = __ffs(left) - 1;
+        stage_pane(sums, pane, staged);
+        __syncwarp();
+        write_pane(staged, corner + pane_row(pane) * problem.c_row_stride + pane_column(pane),
+                   rows - pane_row(pane), columns - pane_column(pane), problem,
+                   run == begin ? problem.beta : 1.0f);
+        __syncwarp();
+      }
+    }
+  }
+}

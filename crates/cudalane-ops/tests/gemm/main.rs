@@ -1,0 +1,63 @@
+//! SGEMM's conformance suite, for the CPU and for each family of GPU kernels.
+
+mod accuracy;
+mod arguments;
+mod case;
+mod layouts;
+mod resources;
+mod shapes;
+
+use std::process::ExitCode;
+
+use case::Target;
+use cudalane::Device;
+use cudalane_ops::Kernels;
+use testkit::{Need, Outcome, Suite};
+
+type Test = fn(&Target) -> Outcome;
+
+const EVERYWHERE: &[(&str, Test)] = &[
+    ("every_variant", layouts::every_variant),
+    ("seeded_shapes", layouts::seeded_shapes),
+    ("edges_of_tiles", layouts::edges_of_tiles),
+    ("zero_sizes", layouts::zero_sizes),
+    ("repeatable_bits", layouts::repeatable_bits),
+    ("same_sign", accuracy::same_sign),
+    ("worst_rounding", accuracy::worst_rounding),
+    ("scaled_matrices", accuracy::scaled_matrices),
+    ("scaled_lines", accuracy::scaled_lines),
+    ("scaled_depths", accuracy::scaled_depths),
+    ("hidden_outliers", accuracy::hidden_outliers),
+    ("selections", accuracy::selections),
+    ("nan_and_infinity", accuracy::nan_and_infinity),
+    ("computed_in_parts", resources::computed_in_parts),
+    ("replays_in_a_graph", resources::replays_in_a_graph),
+    ("chained_products", resources::chained_products),
+];
+
+/// Adds a test for each family. `Auto` only chooses between the two.
+fn on_gpu(suite: &mut Suite, name: &str, test: Test) {
+    let families: [(_, _, &[Need]); 2] =
+        [("portable", Kernels::Portable, &[]), ("hopper", Kernels::Hopper, &[Need::Hopper])];
+    for (family, kernels, needs) in families {
+        suite.on_gpu(&format!("{family}::{name}"), needs, move |gpu| {
+            test(&Target::new(gpu, kernels)?)
+        });
+    }
+}
+
+fn main() -> ExitCode {
+    let mut suite = Suite::new();
+    for &(name, test) in EVERYWHERE {
+        let on_cpu = move || test(&Target::new(&Device::cpu(), Kernels::Auto)?);
+        suite.test(&format!("cpu::{name}"), &[], on_cpu);
+        on_gpu(&mut suite, name, test);
+    }
+    on_gpu(&mut suite, "past_32_bits", resources::past_32_bits);
+    suite.on_gpu("dry_run_matches_the_gpu", &[Need::Hopper], resources::dry_run_matches_the_gpu);
+    suite.on_devices("defaults", arguments::defaults);
+    suite.on_devices("refusals", arguments::refusals);
+    suite.test("cpu::ignores_the_kernel_family", &[], arguments::the_cpu_ignores_the_kernel_family);
+    suite.test("dry_run::workspace_is_bounded", &[], resources::workspace_is_bounded);
+    suite.run()
+}
