@@ -29,6 +29,7 @@
 #![warn(missing_debug_implementations)]
 
 mod backend;
+pub mod blas;
 mod device;
 mod error;
 mod foreign;
@@ -40,6 +41,7 @@ mod order;
 mod scope;
 mod stream;
 mod sync;
+pub mod trace;
 
 pub use bytemuck::{Pod, Zeroable};
 /// The driver's declarations, for foreign code.
