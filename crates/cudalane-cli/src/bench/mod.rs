@@ -1,0 +1,54 @@
+//! `cudalane bench`: each suite checks its results, then times them beside their peers.
+
+mod harness;
+mod peers;
+mod timing;
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+use clap::Args;
+use clap::builder::PossibleValuesParser;
+pub use harness::{Bench, Measurement};
+
+use crate::device::Choice;
+
+struct Suite {
+    name: &'static str,
+    run: fn(&mut Bench) -> Result<()>,
+    /// Whether it runs when no suite is named.
+    default: bool,
+}
+
+const SUITES: &[Suite] = &[
+    // One line for each suite.
+];
+
+#[derive(Args)]
+pub struct Options {
+    /// The suites to run; by default, all but those of odd and large shapes
+    #[arg(value_name = "SUITE", value_parser = PossibleValuesParser::new(SUITES.iter().map(|suite| suite.name)))]
+    suites: Vec<String>,
+    /// Run only the cases whose name holds this text
+    #[arg(long, value_name = "TEXT")]
+    only: Option<String>,
+    /// The folder of peer programs: PyTorch scripts, sppark and cudarc
+    #[arg(long, value_name = "DIR", env = "CUDALANE_PEERS")]
+    peers: Option<PathBuf>,
+    /// Print one JSON object
+    #[arg(long)]
+    json: bool,
+}
+
+impl Options {
+    pub fn run(self, choice: Choice) -> Result<()> {
+        let named = |suite: &&Suite| self.suites.iter().any(|name| name == suite.name);
+        let chosen = |suite: &&Suite| named(suite) || (self.suites.is_empty() && suite.default);
+        let suites: Vec<_> = SUITES.iter().filter(chosen).collect();
+        let mut bench = Bench::new(&choice.open_and_explain()?, &self, suites.len())?;
+        for suite in suites {
+            bench.run_suite(suite.name, suite.run)?;
+        }
+        bench.finish()
+    }
+}

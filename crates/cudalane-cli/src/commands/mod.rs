@@ -1,0 +1,37 @@
+//! The subcommands.
+
+mod info;
+mod precompile;
+
+use anyhow::Result;
+use clap::{CommandFactory, Subcommand};
+
+use crate::device::Choice;
+use crate::{Cli, bench, say};
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// List the devices and libraries found, and how to get those that are missing
+    Info(info::Options),
+    /// Check each kernel's result, then time it beside its peer
+    Bench(bench::Options),
+    /// Build every built-in kernel into a folder, for a host without NVRTC
+    Precompile(precompile::Options),
+    /// Print a completion script for a shell
+    Completions { shell: clap_complete::Shell },
+}
+
+impl Command {
+    pub fn run(self, device: Choice) -> Result<()> {
+        match self {
+            Self::Info(options) => options.run(device),
+            Self::Bench(options) => options.run(device),
+            Self::Precompile(options) => options.run(),
+            Self::Completions { shell } => {
+                let mut script = Vec::new();
+                clap_complete::generate(shell, &mut Cli::command(), "cudalane", &mut script);
+                Ok(say!("{}", String::from_utf8(script)?.trim_end())?)
+            }
+        }
+    }
+}

@@ -1,0 +1,83 @@
+//! Writes a .npy file, so that an existing one is replaced only by a complete one.
+
+use std::fs::{self, File, Permissions};
+use std::io::{BufWriter, Write};
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use npyz::{WriteOptions, WriterBuilder};
+use tempfile::NamedTempFile;
+
+use super::Element;
+
+/// A destination that has been found writable.
+pub struct Output {
+    /// With links followed, so that a link keeps pointing at the result.
+    path: PathBuf,
+}
+
+impl Output {
+    /// Checks the destination now, so that no work is wasted on one that cannot be written.
+    pub fn create(path: &Path) -> Result<Self> {
+        let output = Self { path: fs::canonicalize(path).unwrap_or(path.into()) };
+        let check = || {
+            ensure!(!path.is_dir(), "it is a folder");
+            if output.is_special() { Ok(()) } else { output.temporary().map(drop) }
+        };
+        check().with_context(|| format!("cannot write {}", path.display()))?;
+        Ok(output)
+    }
+
+    /// A pipe or a device, which has to be written and not replaced.
+    fn is_special(&self) -> bool {
+        fs::metadata(&self.path).is_ok_and(|found| !found.is_file())
+    }
+
+    fn temporary(&self) -> Result<NamedTempFile> {
+        let folder = self.path.parent().filter(|folder| *folder != "").unwrap_or(".".as_ref());
+        let mut builder = tempfile::Builder::new();
+        let file = builder.permissions(Permissions::from_mode(0o666)).tempfile_in(folder)?;
+        if let Ok(existing) = fs::metadata(&self.path) {
+            file.as_file().set_permissions(existing.permissions())?;
+        }
+        Ok(file)
+    }
+
+    /// Writes an array of this shape from its row-major `pieces`.
+    pub fn write<T: Element>(
+        self,
+        shape: &[usize],
+        pieces: impl Iterator<Item = Result<Vec<T>>>,
+    ) -> Result<()> {
+        // Past a limit on file size, a write should fail with an error and not end the process.
+        // SAFETY: ignoring a signal installs no handler.
+        unsafe { libc::signal(libc::SIGXFSZ, libc::SIG_IGN) };
+        let write = || {
+            if self.is_special() {
+                return encode(&File::options().write(true).open(&self.path)?, shape, pieces);
+            }
+            let temporary = self.temporary()?;
+            encode(temporary.as_file(), shape, pieces)?;
+            temporary.as_file().sync_all()?;
+            Ok(temporary.persist(&self.path).map(drop)?)
+        };
+        write().with_context(|| format!("cannot write {}", self.path.display()))
+    }
+}
+
+fn encode<T: Element>(
+    file: &File,
+    shape: &[usize],
+    pieces: impl Iterator<Item = Result<Vec<T>>>,
+) -> Result<()> {
+    let shape: Vec<u64> = shape.iter().map(|&size| size as u64).collect();
+    let mut file = BufWriter::with_capacity(1 << 20, file);
+    let mut writer =
+        WriteOptions::<T>::new().default_dtype().shape(&shape).writer(&mut file).begin_nd()?;
+    for piece in pieces {
+        writer.extend(piece?)?;
+    }
+    writer.finish()?;
+    Ok(file.flush()?)
+}
