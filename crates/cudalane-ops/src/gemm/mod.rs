@@ -250,9 +250,10 @@ impl Stored {
     }
 
     fn operand(&self, rows_are_lines: bool) -> Operand {
+        let next = usize::from(!self.is_empty());
         let (lines, line_stride, depth_stride) = match rows_are_lines {
-            true => (self.rows, self.leading, 1),
-            false => (self.columns, 1, self.leading),
+            true => (self.rows, self.leading, next),
+            false => (self.columns, next, self.leading),
         };
         Operand { lines, line_stride, depth_stride, batch_stride: self.stride }
     }

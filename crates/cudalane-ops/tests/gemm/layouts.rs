@@ -49,7 +49,7 @@ pub fn edges_of_tiles(target: &Target) -> Outcome {
 
 pub fn zero_sizes(target: &Target) -> Outcome {
     let mut rng = Rng::with_seed(4);
-    for shape in [[0, 5, 200, 2], [5, 0, 200, 2], [5, 5, 200, 0], [0; 4], [70, 300, 0, 3]] {
+    for shape in [[0, 5, 200, 2], [5, 0, 200, 2], [5, 5, 200, 0], [0; 4], [270, 300, 0, 3]] {
         for _ in 0..8 {
             let case = Case::scrambled(shape, &mut rng);
             case.check(target, &case.gaussian(&mut rng))?;
