@@ -1,5 +1,7 @@
 //! `cudalane bench`: each suite checks its results, then times them beside their peers.
 
+mod data;
+mod gemm;
 mod harness;
 mod peers;
 mod timing;
@@ -22,6 +24,8 @@ struct Suite {
 
 const SUITES: &[Suite] = &[
     // One line for each suite.
+    Suite { name: "gemm", run: gemm::run, default: true },
+    Suite { name: "gemm-shapes", run: gemm::run_shapes, default: false },
 ];
 
 #[derive(Args)]

@@ -1,5 +1,6 @@
 //! The subcommands.
 
+mod gemm;
 mod info;
 mod precompile;
 
@@ -13,6 +14,8 @@ use crate::{Cli, bench, say};
 pub enum Command {
     /// List the devices and libraries found, and how to get those that are missing
     Info(info::Options),
+    /// Multiply two matrices: C = alpha·A·B + beta·C0
+    Gemm(gemm::Options),
     /// Check each kernel's result, then time it beside its peer
     Bench(bench::Options),
     /// Build every built-in kernel into a folder, for a host without NVRTC
@@ -25,6 +28,7 @@ impl Command {
     pub fn run(self, device: Choice) -> Result<()> {
         match self {
             Self::Info(options) => options.run(device),
+            Self::Gemm(options) => options.run(device),
             Self::Bench(options) => options.run(device),
             Self::Precompile(options) => options.run(),
             Self::Completions { shell } => {

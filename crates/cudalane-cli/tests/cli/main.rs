@@ -1,10 +1,12 @@
 //! Runs the `cudalane` binary as a user would.
 
+mod gemm;
 mod general;
 mod support;
 
 fn main() -> std::process::ExitCode {
     let mut suite = testkit::Suite::new();
+    gemm::add(&mut suite);
     general::add(&mut suite);
     suite.run()
 }

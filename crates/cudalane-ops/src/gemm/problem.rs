@@ -1,6 +1,7 @@
 //! A checked product, as `problem.cuh` describes it to the kernels.
 
 use bytemuck::{Pod, Zeroable};
+use cudalane::blas::Layout;
 
 // The kernels read these sizes as 64-bit integers.
 const _: () = assert!(size_of::<usize>() == size_of::<u64>());
@@ -30,6 +31,26 @@ pub(super) struct Problem {
 }
 
 impl Problem {
+    pub fn new([a, b, c]: [Layout; 3], alpha: f32, beta: f32) -> Self {
+        let depth = a.columns;
+        // With no depth, A and B are empty, and no line starts anywhere but at 0.
+        let operand = |lines, line_stride, depth_stride, batch_stride| {
+            let line_stride = if depth == 0 { 0 } else { line_stride };
+            Operand { lines, line_stride, depth_stride, batch_stride }
+        };
+        Self {
+            a: operand(a.rows, a.row_stride, a.column_stride, a.batch_stride),
+            b: operand(b.columns, b.column_stride, b.row_stride, b.batch_stride),
+            depth,
+            batches: c.batches,
+            c_row_stride: c.row_stride,
+            c_batch_stride: c.batch_stride,
+            // An empty sum adds nothing, even if α is infinite.
+            alpha: if depth == 0 { 0.0 } else { alpha },
+            beta,
+        }
+    }
+
     /// The number of elements in C.
     pub fn outputs(&self) -> usize {
         self.a.lines * self.b.lines * self.batches

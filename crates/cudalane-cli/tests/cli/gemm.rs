@@ -1,0 +1,92 @@
+//! `gemm` and its benchmark.
+
+use cudalane::{Device, DeviceKind};
+use testkit::{Outcome, Rng, Suite, gaussian, relative_error};
+
+use crate::support::Sandbox;
+
+fn with_matrices() -> Sandbox {
+    let sandbox = Sandbox::new();
+    sandbox.save("a.npy", "<f4", &[2, 3], &[1.0f32, 2.0, 3.0, 4.0, 5.0, 6.0]);
+    sandbox.save("b.npy", "<f8", &[3, 1], &[1.0f64, 10.0, 100.0]);
+    sandbox.save("c.npy", "<i2", &[2, 1], &[8i16, -16]);
+    sandbox
+}
+
+fn flag(device: &Device) -> &'static str {
+    if device.kind() == DeviceKind::Cpu { "--device cpu" } else { "--device cuda" }
+}
+
+fn multiplies_files(device: &Device) -> Outcome {
+    let (m, n, k) = (150, 70, 301);
+    let mut rng = Rng::with_seed(1);
+    let (a, b) = (gaussian(&mut rng, m * k), gaussian(&mut rng, k * n));
+    let sandbox = Sandbox::new();
+    sandbox.save("a.npy", "<f4", &[m, k], &a);
+    sandbox.save("b.npy", "<f4", &[k, n], &b);
+    sandbox.run(&format!("gemm a.npy {} b.npy -o out.npy", flag(device))).succeeds();
+    let element = |at: usize| {
+        (0..k).map(|d| f64::from(a[at / n * k + d]) * f64::from(b[d * n + at % n])).sum()
+    };
+    let (shape, values) = sandbox.load::<f32>("out.npy");
+    assert_eq!(shape, [m, n]);
+    assert!(relative_error(&values, &(0..m * n).map(element).collect::<Vec<_>>()) <= 1.5e-6);
+    Ok(())
+}
+
+fn scales_and_adds(device: &Device) -> Outcome {
+    let sandbox = with_matrices();
+    sandbox.save("nan.npy", "<f4", &[2, 1], &[f32::NAN; 2]);
+    sandbox.save::<f32>("2x0.npy", "<f4", &[2, 0], &[]);
+    sandbox.save::<f32>("0x1.npy", "<f4", &[0, 1], &[]);
+    sandbox.save::<f32>("0x2.npy", "<f4", &[0, 2], &[]);
+    let cases: [(&str, [usize; 2], &[f32]); 5] = [
+        ("a.npy b.npy --alpha -2 --beta -2.5e-1 --c c.npy", [2, 1], &[-644.0, -1304.0]),
+        ("a.npy b.npy --alpha -.5 --beta 0 --c nan.npy", [2, 1], &[-160.5, -327.0]),
+        ("2x0.npy 0x1.npy --beta 3 --c c.npy", [2, 1], &[24.0, -48.0]),
+        ("2x0.npy 0x1.npy", [2, 1], &[0.0, 0.0]),
+        ("0x2.npy a.npy", [0, 3], &[]),
+    ];
+    for (arguments, shape, values) in cases {
+        sandbox.run(&format!("gemm {arguments} -o out.npy {}", flag(device))).succeeds();
+        assert_eq!(sandbox.load("out.npy"), (shape.to_vec(), values.to_vec()), "{arguments}");
+    }
+    Ok(())
+}
+
+pub fn add(suite: &mut Suite) {
+    suite.on_devices("gemm_multiplies_files", multiplies_files);
+    suite.on_devices("gemm_scales_and_adds", scales_and_adds);
+
+    suite.test("gemm_refuses_wrong_shapes_and_usage", &[], || {
+        let sandbox = with_matrices();
+        sandbox.save("vector.npy", "<f4", &[3], &[0.0f32; 3]);
+        let run = |arguments: &str| sandbox.run(&format!("gemm {arguments} -o out.npy"));
+        run("a.npy a.npy").fails(1, &["a.npy is 2 × 3", "3 and 2"]);
+        run("a.npy b.npy --beta 1 --c b.npy").fails(1, &["b.npy is 3 × 1", "2 × 1"]);
+        run("a.npy vector.npy").fails(1, &["vector.npy"]);
+        run("a.npy b.npy --beta 1").fails(2, &["--c"]);
+        run("a.npy b.npy --c c.npy").fails(2, &["--beta"]);
+        run("a.npy b.npy --alpha two").fails(2, &["--alpha"]);
+        assert!(!sandbox.path("out.npy").exists());
+        Ok(())
+    });
+
+    suite.test("gemm_dry_run_counts_the_workspace", &[], || {
+        let mut sandbox = Sandbox::new();
+        sandbox.prelude = "export CUDALANE_DRIVER=/missing/libcuda.so".into();
+        sandbox.save_sparse("a.npy", "<f4", &[4096, 4096]);
+        let report = sandbox.run("gemm a.npy a.npy --dry-run --json").json();
+        let (peak, matrix) = (report["peak_bytes"].as_u64().unwrap(), 4 * 4096 * 4096);
+        assert!((5 * matrix..=5 * matrix + (1 << 20)).contains(&peak), "{peak}");
+        Ok(())
+    });
+
+    suite.test("gemm_bench_reports_a_checked_case", &[], || {
+        let report = Sandbox::new().run("bench gemm --only 513x --json --device cpu").json();
+        let [row] = &report["results"].as_array().unwrap()[..] else { panic!("{report}") };
+        assert_eq!(row["case"], "513x515x517");
+        assert!((1e-9..1.5e-6).contains(&row["error"].as_f64().unwrap()), "{row}");
+        Ok(())
+    });
+}
