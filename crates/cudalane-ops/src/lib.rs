@@ -5,10 +5,13 @@
 
 #![warn(missing_debug_implementations)]
 
+mod attention;
+mod cpu_product;
 mod float;
 mod gemm;
 mod kernels;
 
+pub use attention::Attention;
 pub use float::Float;
 pub use gemm::Gemm;
 pub use kernels::{Kernels, precompile};

@@ -126,6 +126,7 @@ __device__ __forceinline__ void wgmma_wait(float (&d)[COUNT]) {
                  : "l"(full_descriptor(a)), "l"(full_descriptor(b)), "r"(u32{accumulate}));  \
   }
 
+WGMMA_DEFINE(32, 16, 16, 17, 18)
 WGMMA_DEFINE(64, 32, 32, 33, 34)
 WGMMA_DEFINE(128, 64, 64, 65, 66)
 WGMMA_DEFINE(176, 88, 88, 89, 90)

@@ -13,6 +13,7 @@ const SHIPPED: &[(&str, &str)] = include!("../../ptx/index.rs");
 fn units() -> Vec<Unit> {
     let mut units = Vec::new();
     // One line for each operation.
+    units.extend(crate::attention::units());
     units.extend(crate::gemm::units().cloned());
     units
 }

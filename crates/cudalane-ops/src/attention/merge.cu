@@ -1,0 +1,48 @@
+// Joins the spans that attention_tiled computed apart.
+//
+// Block (x, y) takes the y-th 32 channels of row x. Each warp sums every eighth span, a channel to
+// a lane, and the first adds up the warps. The order is fixed, so results repeat bit for bit.
+
+#include "partial.cuh"
+
+constexpr u32 WARPS = 8;
+
+extern "C" __global__ void __launch_bounds__(WARPS* WARP)
+    attention_merge(const Problem problem, const float* sums, const Partial* partials,
+                    const Split split, float* out) {
+  __shared__ float2 by_warp[WARPS][WARP];
+  wait_for_previous_kernel();
+  const u32 warp = threadIdx.x / WARP;
+  const u32 lane = threadIdx.x % WARP;
+  const u32 channel = blockIdx.y * WARP + lane;
+  const u64 first = u64{blockIdx.x} * split.count;
+
+  float largest = minus_infinity();
+#pragma unroll 4
+  for (u32 span = lane; span < split.count; span += WARP) {
+    largest = max(largest, partials[first + span].largest);
+  }
+  largest = lanes_max(largest, WARP);
+
+  float sum = 0.0f;
+  float total = 0.0f;
+  const float* column = sums + min(channel, problem.dimension - 1);
+#pragma unroll 8
+  for (u32 span = warp; span < split.count; span += WARPS) {
+    const Partial partial = partials[first + span];
+    const float rescale = fast_exp2((partial.largest - largest) * partial.factor);
+    sum = fmaf(column[(first + span) * problem.dimension], rescale, sum);
+    total = fmaf(partial.total, rescale, total);
+  }
+  by_warp[warp][lane] = {sum, total};
+  __syncthreads();
+  if (warp != 0 || channel >= problem.dimension) return;
+#pragma unroll
+  for (u32 other = 1; other < WARPS; ++other) {
+    sum += by_warp[other][lane].x;
+    total += by_warp[other][lane].y;
+  }
+  const Head head(problem, blockIdx.x / problem.rows);
+  out[head.row(problem.out, problem.group, blockIdx.x % problem.rows) + channel] =
+      total == 0.0f ? 0.0f : sum / total;
+}

@@ -1,0 +1,48 @@
+//! Defaults, and calls that are refused.
+
+use cudalane::{Device, ErrorKind};
+use cudalane_ops::Attention;
+use testkit::{Outcome, Rng, assert_error};
+
+use crate::case::{Case, POISON, TOLERANCE, within};
+use crate::reference;
+
+/// No mask, dense arrays, one key head for each query head, and a scale of 1 / √dimension.
+pub fn defaults(device: &Device) -> Outcome {
+    let stream = device.stream()?;
+    let case = Case::new([2, 3, 700, 300, 20], 1, false, &mut Rng::with_seed(9));
+    let (q, k, v) = (stream.upload(&case.q)?, stream.upload(&case.k)?, stream.upload(&case.v)?);
+    let mut out = stream.upload(&vec![POISON; q.len()])?;
+    Attention::new(2, 3, 700, 300, 20).run(&stream, &q, &k, &v, &mut out)?;
+    within(&stream.download(&out)?, &reference::exact(&case), TOLERANCE, &case)
+}
+
+pub fn refusals(device: &Device) -> Outcome {
+    let stream = device.stream()?;
+    let (q, kv) = (stream.zeros::<f32>(2 * 6 * 5 * 4)?, stream.zeros::<f32>(2 * 6 * 7 * 4)?);
+    let mut out = stream.upload(&vec![3.0f32; q.len()])?;
+    let good = Attention::new(2, 6, 5, 7, 4);
+    let refused: &[(Attention, &[&str])] = &[
+        (Attention::new(1, 1, 1, 1, 257), &["257", "256"]),
+        (Attention::new(1, 1, 1, (1 << 30) + 1, 1), &["1073741825 keys", "1073741824"]),
+        (Attention::new(1, 4, (1 << 28) + 1, 1, 1).key_heads(1), &["268435457", "1073741824"]),
+        (Attention::new(usize::MAX, usize::MAX, 5, 7, 4), &["Q has 240", "addressed"]),
+        (Attention::new(2, 6, 6, 7, 4), &["Q has 240", "[2, 6, 6, 4]", "288"]),
+        (Attention::new(2, 6, 5, 8, 4), &["K has 336", "[2, 6, 8, 4]", "384"]),
+        (good.key_heads(4), &["6 query heads", "4 key"]),
+        (good.key_heads(0), &["6 query heads", "0 key"]),
+        (good.scale(f32::NAN), &["NaN", "finite"]),
+        (good.scale(f32::NEG_INFINITY), &["-inf", "finite"]),
+        (good.q_strides([usize::MAX, 20, 4]), &["Q has 240", "addressed"]),
+        (good.v_strides([169, 28, 4]), &["V has 336", "337"]),
+        (good.out_strides([121, 20, 4]), &["the output has 240", "241"]),
+        (good.out_strides([120, 20, 3]), &["[120, 20, 3]", "overlap"]),
+        (good.out_strides([0, 20, 4]), &["[0, 20, 4]", "overlap"]),
+    ];
+    for (attention, words) in refused {
+        let result = attention.run(&stream, &q, &kv, &kv, &mut out);
+        assert_error(result, ErrorKind::InvalidInput, words);
+    }
+    assert!(stream.download(&out)?.iter().all(|&value| value == 3.0));
+    Ok(good.run(&stream, &q, &kv, &kv, &mut out)?)
+}
