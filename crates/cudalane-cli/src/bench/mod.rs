@@ -1,9 +1,11 @@
 //! `cudalane bench`: each suite checks its results, then times them beside their peers.
 
+mod attention;
 mod data;
 mod gemm;
 mod harness;
 mod peers;
+mod samples;
 mod timing;
 
 use std::path::PathBuf;
@@ -26,6 +28,8 @@ const SUITES: &[Suite] = &[
     // One line for each suite.
     Suite { name: "gemm", run: gemm::run, default: true },
     Suite { name: "gemm-shapes", run: gemm::run_shapes, default: false },
+    Suite { name: "attention", run: attention::run, default: true },
+    Suite { name: "attention-shapes", run: attention::run_shapes, default: false },
 ];
 
 #[derive(Args)]

@@ -1,5 +1,6 @@
 //! The subcommands.
 
+mod attention;
 mod gemm;
 mod info;
 mod precompile;
@@ -16,6 +17,8 @@ pub enum Command {
     Info(info::Options),
     /// Multiply two matrices: C = alpha·A·B + beta·C0
     Gemm(gemm::Options),
+    /// Fused attention: O = softmax(scale·Q·Kᵀ)·V
+    Attention(attention::Options),
     /// Check each kernel's result, then time it beside its peer
     Bench(bench::Options),
     /// Build every built-in kernel into a folder, for a host without NVRTC
@@ -29,6 +32,7 @@ impl Command {
         match self {
             Self::Info(options) => options.run(device),
             Self::Gemm(options) => options.run(device),
+            Self::Attention(options) => options.run(device),
             Self::Bench(options) => options.run(device),
             Self::Precompile(options) => options.run(),
             Self::Completions { shell } => {

@@ -1,11 +1,13 @@
 //! Runs the `cudalane` binary as a user would.
 
+mod attention;
 mod gemm;
 mod general;
 mod support;
 
 fn main() -> std::process::ExitCode {
     let mut suite = testkit::Suite::new();
+    attention::add(&mut suite);
     gemm::add(&mut suite);
     general::add(&mut suite);
     suite.run()

@@ -119,19 +119,26 @@ impl<'a> Block<'a> {
         let softmax = vec![Softmax::EMPTY; self.rows.len()];
         let mut partial = Partial { softmax, sums: vec![0.0; self.queries.len()] };
         let mut scratch = vec![0.0; self.rows.len() * keys.len().min(TILE_KEYS)];
+        let (shape, mut part) = (self.shape, partial.sums.clone());
         for first_key in keys.clone().step_by(TILE_KEYS) {
             let count = TILE_KEYS.min(keys.end - first_key);
-            self.add_tile(&mut partial, first_key, &mut scratch[..self.rows.len() * count]);
+            let weights = &mut scratch[..self.rows.len() * count];
+            self.weigh(&mut partial, first_key, weights);
+            // Summing each tile apart keeps the rounding error of a long sequence small.
+            let v = &self.v[shape.key_offset(shape.v, self.head, first_key)..];
+            let sizes = [self.rows.len(), shape.dimension, count];
+            product(sizes, (weights, [count, 1]), (v, [shape.v[2], 1]), &mut part, false);
+            partial.sums.iter_mut().zip(&part).for_each(|(sum, part)| *sum += part);
         }
         partial
     }
 
-    /// Adds the keys from `first_key` on, as many as each row has room for in `weights`.
-    fn add_tile(&self, partial: &mut Partial, first_key: usize, weights: &mut [f32]) {
-        let &Shape { dimension, k: k_strides, v: v_strides, .. } = self.shape;
+    /// Fills each row of `weights` for the keys from `first_key` on, and brings `partial`'s softmax
+    /// and the scale of its sums up to date.
+    fn weigh(&self, partial: &mut Partial, first_key: usize, weights: &mut [f32]) {
+        let &Shape { dimension, k: k_strides, .. } = self.shape;
         let (rows, count) = (self.rows.len(), weights.len() / self.rows.len());
         let k = &self.k[self.shape.key_offset(k_strides, self.head, first_key)..];
-        let v = &self.v[self.shape.key_offset(v_strides, self.head, first_key)..];
 
         let queries = (&self.queries[..], [dimension, 1]);
         product([rows, count, dimension], queries, (k, [1, k_strides[2]]), weights, false);
@@ -146,8 +153,6 @@ impl<'a> Block<'a> {
             softmax.total += reduce(seen, 0.0, |a, b| a + b);
             hidden.fill(0.0);
         }
-        let (weights, v) = ((&*weights, [count, 1]), (v, [v_strides[2], 1]));
-        product([rows, dimension, count], weights, v, &mut partial.sums, true);
     }
 
     fn merge(&self, mut first: Partial, mut second: Partial) -> Partial {

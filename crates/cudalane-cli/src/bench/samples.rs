@@ -1,0 +1,59 @@
+//! Large inputs made from a short run of values, and checks of large results by samples.
+
+use anyhow::Result;
+use cudalane::{Buffer, Stream};
+use fastrand::Rng;
+
+/// An operand repeats this many Gaussian values. It is prime, so that no two rows are alike.
+const PERIOD: usize = 2_000_003;
+
+/// One period of an operand's values, on the host and on the device.
+pub struct Values {
+    host: Vec<f32>,
+    device: Buffer<f32>,
+}
+
+impl Values {
+    pub fn new(stream: &Stream, seed: u64) -> Result<Self> {
+        let host = super::data::gaussian(seed, PERIOD);
+        Ok(Self { device: stream.upload(&host)?, host })
+    }
+
+    /// Element `index` of the operand.
+    pub fn at(&self, index: usize) -> f64 {
+        self.host[index % PERIOD].into()
+    }
+
+    /// The operand's first `length` elements.
+    pub fn repeated(&self, stream: &Stream, length: usize) -> Result<Buffer<f32>> {
+        let mut buffer = stream.zeros(length)?;
+        for start in (0..length).step_by(PERIOD) {
+            let count = PERIOD.min(length - start);
+            stream.copy(self.device.slice(..count)?, buffer.slice_mut(start..start + count)?)?;
+        }
+        Ok(buffer)
+    }
+}
+
+/// Stretches of a result in f64, each with its start.
+pub struct Stretches(pub Vec<(usize, Vec<f64>)>);
+
+impl Stretches {
+    /// The relative L2 error of `result` over the stretches.
+    pub fn error(&self, stream: &Stream, result: &Buffer<f32>) -> Result<f64> {
+        let (mut error, mut norm) = (0.0, 0.0);
+        for (start, expected) in &self.0 {
+            let actual = stream.download(result.slice(*start..start + expected.len())?)?;
+            for (&actual, expected) in actual.iter().zip(expected) {
+                error += (f64::from(actual) - expected).powi(2);
+                norm += expected * expected;
+            }
+        }
+        Ok((error / norm).sqrt())
+    }
+}
+
+/// A size from `low` up to but not including `high`, with every octave as likely as another.
+pub fn log_uniform(rng: &mut Rng, (low, high): (f64, f64)) -> usize {
+    (low * (high / low).powf(rng.f64())) as usize
+}

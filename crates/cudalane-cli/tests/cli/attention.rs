@@ -1,0 +1,91 @@
+//! `attention` and its benchmark.
+
+use cudalane::Device;
+use testkit::{Outcome, Suite, relative_error};
+
+use crate::support::Sandbox;
+
+/// Two query heads on one key head. A query of 1 weighs the two keys as 1 to 3 at a scale of one.
+fn with_arrays() -> Sandbox {
+    let sandbox = Sandbox::new();
+    let widen = |first: &[f32]| first.iter().flat_map(|&x| [x, 0.0, 0.0, 0.0]).collect::<Vec<_>>();
+    sandbox.save("q.npy", "<f4", &[1, 2, 3, 4], &widen(&[1.0, 1.0, 1.0, 0.0, 0.0, 2.0]));
+    sandbox.save("k.npy", "<f4", &[1, 1, 2, 4], &widen(&[0.0, 3f32.ln()]));
+    sandbox.save("v.npy", "<i2", &[1, 1, 2, 4], &[0i16, 0, 0, 0, 40, 0, 0, 0]);
+    sandbox
+}
+
+fn attends_over_files(device: &Device) -> Outcome {
+    let sandbox = with_arrays();
+    let root = 40.0 / (1.0 + 3f64.sqrt().recip());
+    let cases = [
+        ("", [root, root, root, 20.0, 20.0, 30.0]),
+        ("--scale 1", [30.0, 30.0, 30.0, 20.0, 20.0, 36.0]),
+        ("--scale -1e0", [10.0, 10.0, 10.0, 20.0, 20.0, 4.0]),
+        ("--causal --scale 1", [0.0, 0.0, 30.0, 0.0, 0.0, 36.0]),
+    ];
+    for (options, first_channel) in cases {
+        let line = format!("attention q.npy k.npy v.npy -o out.npy {options} --device {device}");
+        sandbox.run(&line).succeeds();
+        let (shape, values) = sandbox.load::<f32>("out.npy");
+        assert_eq!(shape, [1, 2, 3, 4]);
+        let expected = first_channel.map(|x| [x, 0.0, 0.0, 0.0]);
+        assert!(relative_error(&values, expected.as_flattened()) <= 1e-6, "{options}: {values:?}");
+    }
+
+    sandbox.save::<f32>("none.npy", "<f4", &[1, 1, 0, 4], &[]);
+    let run = |files| sandbox.run(&format!("attention {files} -o out.npy --device {device}"));
+    run("q.npy none.npy none.npy").succeeds();
+    assert_eq!(sandbox.load("out.npy"), (vec![1, 2, 3, 4], vec![0.0f32; 24]));
+    run("none.npy k.npy v.npy").succeeds();
+    assert_eq!(sandbox.load::<f32>("out.npy"), (vec![1, 1, 0, 4], vec![]));
+    Ok(())
+}
+
+fn refuses_wrong_shapes_and_usage() -> Outcome {
+    let sandbox = with_arrays();
+    sandbox.save_sparse("matrix.npy", "<f4", &[3, 4]);
+    sandbox.save_sparse("narrow.npy", "<f4", &[1, 1, 2, 3]);
+    sandbox.save_sparse("batch.npy", "<f4", &[2, 1, 2, 4]);
+    sandbox.save_sparse("heads.npy", "<f4", &[1, 3, 2, 4]);
+    // Too large to read, so the limit has to be found from the header.
+    sandbox.save_sparse("wide.npy", "<f4", &[1, 1, 1 << 26, 257]);
+    let run = |arguments: &str| sandbox.run(&format!("attention {arguments} -o out.npy"));
+    run("matrix.npy k.npy v.npy").fails(1, &["matrix.npy", "sequence"]);
+    run("q.npy narrow.npy narrow.npy").fails(1, &["[1, 2, 3, 4]", "[1, 1, 2, 3]"]);
+    run("q.npy batch.npy batch.npy").fails(1, &["[1, 2, 3, 4]", "[2, 1, 2, 4]"]);
+    run("q.npy k.npy heads.npy").fails(1, &["k.npy is [1, 1, 2, 4]", "heads.npy is [1, 3, 2, 4]"]);
+    run("q.npy heads.npy heads.npy").fails(1, &["2 query heads", "3 key"]);
+    run("wide.npy wide.npy wide.npy").fails(1, &["257", "256"]);
+    run("q.npy k.npy v.npy --scale inf").fails(1, &["finite"]);
+    run("q.npy k.npy v.npy --scale half").fails(2, &["--scale"]);
+    run("q.npy k.npy").fails(2, &["V.npy"]);
+    assert!(!sandbox.path("out.npy").exists());
+    Ok(())
+}
+
+/// The scores would take 8 TiB.
+fn dry_run_is_linear_in_the_sequence() -> Outcome {
+    let sandbox = Sandbox::new();
+    sandbox.save_sparse("x.npy", "<f4", &[1, 2, 1 << 20, 64]);
+    let report = sandbox.run("attention x.npy x.npy x.npy --causal --dry-run --json").json();
+    let arrays = report["peak_bytes"].as_f64().unwrap() / f64::from(512 << 20);
+    assert!((4.0..6.1).contains(&arrays), "{report}");
+    Ok(())
+}
+
+fn bench_checks_and_times(device: &Device) -> Outcome {
+    let line = format!("bench attention --only 1024x64-causal --json --device {device}");
+    let report = Sandbox::new().run(&line).json();
+    let row = &report["results"][0];
+    assert!(row["ms"].as_f64().is_some_and(|ms| ms > 0.0), "{report}");
+    assert!(row["error"].as_f64().is_some_and(|error| error > 0.0 && error <= 1e-6), "{report}");
+    Ok(())
+}
+
+pub fn add(suite: &mut Suite) {
+    suite.on_devices("attention_attends_over_files", attends_over_files);
+    suite.on_devices("attention_bench_checks_and_times", bench_checks_and_times);
+    suite.test("attention_refuses_wrong_shapes_and_usage", &[], refuses_wrong_shapes_and_usage);
+    suite.test("attention_dry_run_is_linear", &[], dry_run_is_linear_in_the_sequence);
+}
