@@ -4,9 +4,12 @@ mod attention;
 mod data;
 mod gemm;
 mod harness;
+mod nccl;
 mod peers;
+mod runtime;
 mod samples;
 mod timing;
+mod transfers;
 
 use std::path::PathBuf;
 
@@ -25,7 +28,9 @@ struct Suite {
 }
 
 const SUITES: &[Suite] = &[
-    // One line for each suite.
+    Suite { name: "runtime", run: runtime::run, default: true },
+    Suite { name: "transfers", run: transfers::run, default: true },
+    Suite { name: "nccl", run: nccl::run, default: false },
     Suite { name: "gemm", run: gemm::run, default: true },
     Suite { name: "gemm-shapes", run: gemm::run_shapes, default: false },
     Suite { name: "attention", run: attention::run, default: true },
@@ -34,7 +39,7 @@ const SUITES: &[Suite] = &[
 
 #[derive(Args)]
 pub struct Options {
-    /// The suites to run; by default, all but those of odd and large shapes
+    /// The suites to run; by default, all but nccl and those of odd shapes
     #[arg(value_name = "SUITE", value_parser = PossibleValuesParser::new(SUITES.iter().map(|suite| suite.name)))]
     suites: Vec<String>,
     /// Run only the cases whose name holds this text

@@ -57,3 +57,30 @@ impl Bench {
         runs(count.clamp(FEWEST_RUNS, MOST_RUNS))
     }
 }
+
+/// The milliseconds that `work` takes on the host's clock.
+pub fn wall<R>(work: impl FnOnce() -> Result<R>) -> Result<f64> {
+    let start = std::time::Instant::now();
+    let result = work()?;
+    let ms = 1e3 * start.elapsed().as_secs_f64();
+    drop(result);
+    Ok(ms)
+}
+
+/// The medians of `N` contenders, which take turns so that drift affects them alike.
+///
+/// `run` is given a contender's index, and returns its time. The first round is not counted.
+pub fn race<const N: usize>(
+    rounds: usize,
+    mut run: impl FnMut(usize) -> Result<f64>,
+) -> Result<[f64; N]> {
+    let mut samples = [const { Vec::new() }; N];
+    for round in 0..=rounds {
+        for turn in 0..N {
+            let contender = (round + turn) % N;
+            let ms = run(contender)?;
+            samples[contender].extend((round > 0).then_some(ms));
+        }
+    }
+    Ok(samples.map(median))
+}
