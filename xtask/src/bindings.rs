@@ -17,7 +17,8 @@ const DRIVER: &str = "Init DriverGetVersion GetErrorName GetErrorString DeviceGe
     DevicePrimaryCtxRelease DevicePrimaryCtxReset CtxGetCurrent CtxSetCurrent CtxGetDevice
     CtxSynchronize CtxGetStreamPriorityRange CtxEnablePeerAccess CtxDisablePeerAccess
     StreamCreateWithPriority StreamDestroy StreamQuery StreamSynchronize StreamWaitEvent
-    StreamGetCtx StreamGetPriority StreamBeginCapture StreamEndCapture EventCreate EventDestroy
+    StreamGetCtx StreamGetPriority StreamSetAttribute StreamIsCapturing
+    StreamBeginCapture StreamEndCapture EventCreate EventDestroy
     EventRecord EventQuery EventSynchronize EventElapsedTime MemGetInfo MemAlloc MemFree
     MemAllocFromPoolAsync MemFreeAsync MemPoolCreate MemPoolDestroy MemPoolSetAttribute
     MemPoolGetAttribute MemPoolSetAccess MemPoolTrimTo MemHostAlloc MemFreeHost MemHostRegister

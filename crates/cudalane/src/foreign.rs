@@ -103,11 +103,23 @@ impl Stream {
 
     /// Adopts someone else's stream, without taking ownership. Null is the legacy default stream.
     ///
+    /// A stream that is being captured is an error; [`Device::capture`] makes graphs.
+    ///
     /// # Safety
-    /// `raw` belongs to `device`'s primary context, is not being captured, and outlives every clone
-    /// of the result. If it is the per-thread default stream, those all stay on this thread.
+    /// `raw` belongs to `device`'s primary context and outlives every clone of the result, and no
+    /// capture begins on it meanwhile. If it is the per-thread default stream, those all stay on this thread.
     pub unsafe fn from_raw(device: &Device, raw: CUstream) -> Result<Self> {
-        device.require_cuda("adopt stream")?;
+        const OPERATION: &str = "adopt stream";
+        let (context, mut capture) =
+            (device.require_cuda(OPERATION)?, CU_STREAM_CAPTURE_STATUS_NONE);
+        // SAFETY: the stream is live, by the caller's promise, and `capture` is writable.
+        unsafe { call!(context, cuStreamIsCapturing(raw, &mut capture)) }?;
+        ensure!(
+            capture == CU_STREAM_CAPTURE_STATUS_NONE,
+            Misuse,
+            OPERATION,
+            "it is being captured"
+        );
         if raw.is_null() { device.default_stream() } else { Self::wrap(device, raw) }
     }
 }
@@ -150,6 +162,11 @@ impl<T: Pod> Buffer<T> {
 }
 
 impl Pool {
+    /// The driver's handle, which is also a `cudaMemPool_t`. It is null where there are no pools.
+    pub fn as_raw(&self) -> CUmemoryPool {
+        self.core.native.map_or(null_mut(), |pool| pool.handle.0)
+    }
+
     /// Allocates in `stream`'s order, as `cudaMallocFromPoolAsync` does, for a foreign owner.
     ///
     /// The memory does not count towards the pool's limit. No bytes give address 0.

@@ -30,6 +30,7 @@
 
 mod backend;
 pub mod blas;
+pub mod collective;
 mod device;
 mod error;
 mod foreign;

@@ -741,6 +741,15 @@ impl Default for CUlaunchConfig_st {
     }
 }
 pub type CUlaunchConfig = CUlaunchConfig_st;
+pub const CU_STREAM_CAPTURE_STATUS_NONE: CUstreamCaptureStatus_enum = CUstreamCaptureStatus_enum(0);
+pub const CU_STREAM_CAPTURE_STATUS_ACTIVE: CUstreamCaptureStatus_enum =
+    CUstreamCaptureStatus_enum(1);
+pub const CU_STREAM_CAPTURE_STATUS_INVALIDATED: CUstreamCaptureStatus_enum =
+    CUstreamCaptureStatus_enum(2);
+#[repr(transparent)]
+#[derive(Debug, Copy, Clone, Hash, PartialEq, Eq)]
+pub struct CUstreamCaptureStatus_enum(pub ::core::ffi::c_uint);
+pub use self::CUstreamCaptureStatus_enum as CUstreamCaptureStatus;
 pub const CU_STREAM_CAPTURE_MODE_GLOBAL: CUstreamCaptureMode_enum = CUstreamCaptureMode_enum(0);
 pub const CU_STREAM_CAPTURE_MODE_THREAD_LOCAL: CUstreamCaptureMode_enum =
     CUstreamCaptureMode_enum(1);
@@ -748,7 +757,9 @@ pub const CU_STREAM_CAPTURE_MODE_RELAXED: CUstreamCaptureMode_enum = CUstreamCap
 #[repr(transparent)]
 #[derive(Debug, Copy, Clone, Hash, PartialEq, Eq)]
 pub struct CUstreamCaptureMode_enum(pub ::core::ffi::c_uint);
+pub use self::CUlaunchAttributeID as CUstreamAttrID;
 pub use self::CUstreamCaptureMode_enum as CUstreamCaptureMode;
+pub type CUstreamAttrValue_v1 = CUlaunchAttributeValue;
 pub const CU_LIBRARY_HOST_UNIVERSAL_FUNCTION_AND_DATA_TABLE: CUlibraryOption_enum =
     CUlibraryOption_enum(0);
 pub const CU_LIBRARY_BINARY_IS_PRESERVED: CUlibraryOption_enum = CUlibraryOption_enum(1);
@@ -1046,7 +1057,9 @@ crate::table::functions! {
     cuLaunchHostFunc @ 10000: unsafe extern "C" fn(hStream: CUstream, fn_: CUhostFn, userData: *mut ::core::ffi::c_void) -> CUresult;
     cuStreamBeginCapture @ 10010: unsafe extern "C" fn(hStream: CUstream, mode: CUstreamCaptureMode) -> CUresult;
     cuStreamEndCapture @ 10000: unsafe extern "C" fn(hStream: CUstream, phGraph: *mut CUgraph) -> CUresult;
+    cuStreamIsCapturing @ 10000: unsafe extern "C" fn(hStream: CUstream, captureStatus: *mut CUstreamCaptureStatus) -> CUresult;
     cuGraphLaunch @ 10000: unsafe extern "C" fn(hGraph: CUgraphExec, hStream: CUstream) -> CUresult;
+    cuStreamSetAttribute @ 11000: unsafe extern "C" fn(hStream: CUstream, attr: CUstreamAttrID, param: *const CUstreamAttrValue_v1) -> CUresult;
     cuMemFreeAsync @ 11020: unsafe extern "C" fn(dptr: CUdeviceptr_v2, hStream: CUstream) -> CUresult;
     cuMemAllocFromPoolAsync @ 11020: unsafe extern "C" fn(dptr: *mut CUdeviceptr_v2, bytesize: usize, pool: CUmemoryPool, hStream: CUstream) -> CUresult;
     cuLibraryLoadData @ 12000: unsafe extern "C" fn(library: *mut CUlibrary, code: *const ::core::ffi::c_void, jitOptions: *mut CUjit_option, jitOptionsValues: *mut *mut ::core::ffi::c_void, numJitOptions: ::core::ffi::c_uint, libraryOptions: *mut CUlibraryOption, libraryOptionValues: *mut *mut ::core::ffi::c_void, numLibraryOptions: ::core::ffi::c_uint) -> CUresult;

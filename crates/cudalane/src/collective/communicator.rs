@@ -1,0 +1,267 @@
+//! Forms a communicator, and queues its work as ordered operations.
+
+use std::fmt;
+use std::sync::Arc;
+use std::sync::mpsc::Sender;
+use std::time::Duration;
+
+use super::link::{self, Link};
+use super::rendezvous::{self, Deadline, Id};
+use super::watchdog::{self, Pending};
+use super::{Element, Group, Reduction, World};
+use crate::backend::Context;
+use crate::error::{ensure, error};
+use crate::memory::Allocation;
+use crate::operand::{Access, Accesses};
+use crate::order::Marker;
+use crate::stream::Reach;
+use crate::sync::lock;
+use crate::{Device, DeviceKind, Result, Stream, View, ViewMut};
+
+/// One rank's end of a group of GPUs. Its operations run in the order that they were queued.
+///
+/// After a failure it is shut down and gives only errors, and the outputs of its unfinished
+/// operations hold no useful values. A dry run checks the calls and sends nothing.
+pub struct Communicator {
+    device: Device,
+    rank: usize,
+    size: usize,
+    timeout: Duration,
+    /// `None` in a dry run.
+    native: Option<Native>,
+}
+
+struct Native {
+    /// Kept alive by `owner` too, so that its drop waits for the last operation.
+    link: Arc<Link>,
+    owner: Arc<Allocation>,
+    watchdog: Sender<Pending>,
+}
+
+impl Communicator {
+    /// Joins `world` with `device` as this rank's GPU. It returns once every rank has.
+    pub fn join(device: &Device, world: &World) -> Result<Self> {
+        let World { rank, size, timeout, .. } = *world;
+        if device.kind() == DeviceKind::DryRun {
+            return Ok(Self { device: device.clone(), rank, size, timeout, native: None });
+        }
+        let (context, deadline) = (device.require_cuda("join")?, Deadline::after(timeout));
+        cudalane_sys::nccl()?;
+        let id = match rank {
+            0 => link::new_id().and_then(|id| rendezvous::offer(world, &id, deadline).map(|()| id)),
+            _ => rendezvous::fetch(world, deadline),
+        }?;
+        Self::connect(context, id, rank, size, timeout)
+    }
+
+    /// A communicator for each of this process's `devices`, ranked in their order.
+    ///
+    /// A call can wait for the other ranks to make theirs, so give each to its own thread.
+    pub fn local(devices: &[Device], timeout: Duration) -> Result<Vec<Self>> {
+        let size = devices.len();
+        ensure!(size > 0, InvalidInput, "join", "there are no devices");
+        let contexts = devices.iter().enumerate().map(|(rank, device)| {
+            ensure!(
+                !devices[..rank].contains(device),
+                InvalidInput,
+                "join",
+                "{device} is listed twice"
+            );
+            device.require_cuda("join")
+        });
+        let (contexts, id) = (contexts.collect::<Result<Vec<_>>>()?, link::new_id()?);
+        std::thread::scope(|scope| {
+            let spawn = |(rank, context)| {
+                let connect = move || Self::connect(context, id, rank, size, timeout);
+                std::thread::Builder::new().spawn_scoped(scope, connect)
+            };
+            let threads: Vec<_> = contexts.into_iter().enumerate().map(spawn).collect();
+            let finish = |thread: std::io::Result<std::thread::ScopedJoinHandle<_>>| {
+                let thread = thread
+                    .map_err(|cause| error!(Io, "join", "could not start a thread: {cause}"))?;
+                thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+            };
+            threads.into_iter().map(finish).collect()
+        })
+    }
+
+    fn connect(
+        context: &'static Context,
+        id: Id,
+        rank: usize,
+        size: usize,
+        timeout: Duration,
+    ) -> Result<Self> {
+        let link = Arc::new(Link::start(context, id, rank, size)?);
+        let handle = lock(&link.state).clone()?;
+        link.settle("join", handle, Deadline::after(timeout))?;
+        let (device, watchdog) = (context.device(), watchdog::start(&link)?);
+        let owner = Allocation::token(&device, link.clone());
+        Ok(Self { device, rank, size, timeout, native: Some(Native { link, owner, watchdog }) })
+    }
+
+    /// This rank's number.
+    pub fn rank(&self) -> usize {
+        self.rank
+    }
+
+    /// The number of ranks.
+    pub fn size(&self) -> usize {
+        self.size
+    }
+
+    /// Changes how long each later operation may wait for the other ranks, once its turn has come.
+    pub fn set_timeout(&mut self, timeout: Duration) {
+        self.timeout = timeout;
+    }
+
+    /// Queues, as one operation, all the calls that `build` adds. If it fails, nothing is sent.
+    ///
+    /// Sends and receives that depend on each other, as in an exchange, have to share a group.
+    pub fn group<'a>(
+        &self,
+        stream: &Stream,
+        build: impl FnOnce(&mut Group<'a>) -> Result<()>,
+    ) -> Result<()> {
+        let mut group = Group::new(self.rank, self.size);
+        build(&mut group)?;
+        let (operation, ours, theirs) = (group.name(), &self.device, stream.device());
+        ensure!(
+            ours == theirs,
+            InvalidInput,
+            operation,
+            "the communicator is on {ours}, not {theirs}"
+        );
+        stream.ready_outside_capture(operation)?;
+        let mut accesses: Accesses = group.accesses.iter().copied().collect();
+        let Some(Native { link, owner, watchdog }) = &self.native else {
+            return stream.submit(operation, Reach::Direct, &accesses, || Ok(()));
+        };
+        accesses.push(Access { allocation: owner, write: true });
+
+        let (mut state, timeline) = (lock(&link.state), stream.timeline());
+        let handle = state.clone()?;
+        let mut sent = false;
+        let queued = stream.submit(operation, Reach::Direct, &accesses, || {
+            let start = timeline.record(Marker::PLAIN)?;
+            link.context
+                .bound(operation, || {
+                    sent = true;
+                    // SAFETY: the communicator is locked, and `submit` orders the group's memory.
+                    unsafe { group.send_all(link.api, handle.0, stream.handle().cast()) }?;
+                    link.settle(operation, handle, Deadline::after(self.timeout)).map(|()| start)
+                })
+                // NCCL may still be about to use the memory, so it is stopped before that is stamped.
+                .inspect_err(|error| {
+                    if sent {
+                        link.fail(&mut state, owner, error)
+                    }
+                })
+        });
+        // Recorded at once, so that a wait for this does not cover a later one that is stuck.
+        let (start, end) = (queued?, timeline.checkpoint());
+        let end = end.inspect_err(|error| link.fail(&mut state, owner, error))?;
+        let watched = watchdog.send(Pending {
+            operation,
+            timeout: self.timeout,
+            start,
+            end,
+            owner: owner.clone(),
+        });
+        watched.map_err(|_| {
+            error!(Communication, operation, "the communicator's watchdog has stopped")
+        })
+    }
+}
+
+/// Each of these is a [`Group`] of one call, which describes it.
+impl Communicator {
+    /// See [`Group::all_reduce`].
+    pub fn all_reduce<'a, T: Element>(
+        &self,
+        stream: &Stream,
+        input: impl Into<View<'a, T>>,
+        output: impl Into<ViewMut<'a, T>>,
+        reduction: Reduction,
+    ) -> Result<()> {
+        self.group(stream, |group| group.all_reduce(input, output, reduction))
+    }
+
+    /// See [`Group::all_reduce_in_place`].
+    pub fn all_reduce_in_place<'a, T: Element>(
+        &self,
+        stream: &Stream,
+        data: impl Into<ViewMut<'a, T>>,
+        reduction: Reduction,
+    ) -> Result<()> {
+        self.group(stream, |group| group.all_reduce_in_place(data, reduction))
+    }
+
+    /// See [`Group::reduce`].
+    pub fn reduce<'a, T: Element>(
+        &self,
+        stream: &Stream,
+        data: impl Into<ViewMut<'a, T>>,
+        reduction: Reduction,
+        root: usize,
+    ) -> Result<()> {
+        self.group(stream, |group| group.reduce(data, reduction, root))
+    }
+
+    /// See [`Group::broadcast`].
+    pub fn broadcast<'a, T: Element>(
+        &self,
+        stream: &Stream,
+        data: impl Into<ViewMut<'a, T>>,
+        root: usize,
+    ) -> Result<()> {
+        self.group(stream, |group| group.broadcast(data, root))
+    }
+
+    /// See [`Group::all_gather`].
+    pub fn all_gather<'a, T: Element>(
+        &self,
+        stream: &Stream,
+        input: impl Into<View<'a, T>>,
+        output: impl Into<ViewMut<'a, T>>,
+    ) -> Result<()> {
+        self.group(stream, |group| group.all_gather(input, output))
+    }
+
+    /// See [`Group::reduce_scatter`].
+    pub fn reduce_scatter<'a, T: Element>(
+        &self,
+        stream: &Stream,
+        input: impl Into<View<'a, T>>,
+        output: impl Into<ViewMut<'a, T>>,
+        reduction: Reduction,
+    ) -> Result<()> {
+        self.group(stream, |group| group.reduce_scatter(input, output, reduction))
+    }
+
+    /// See [`Group::send`].
+    pub fn send<'a, T: Element>(
+        &self,
+        stream: &Stream,
+        data: impl Into<View<'a, T>>,
+        to: usize,
+    ) -> Result<()> {
+        self.group(stream, |group| group.send(data, to))
+    }
+
+    /// See [`Group::receive`].
+    pub fn receive<'a, T: Element>(
+        &self,
+        stream: &Stream,
+        data: impl Into<ViewMut<'a, T>>,
+        from: usize,
+    ) -> Result<()> {
+        self.group(stream, |group| group.receive(data, from))
+    }
+}
+
+impl fmt::Debug for Communicator {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "Communicator(rank {} of {} on {})", self.rank, self.size, self.device)
+    }
+}

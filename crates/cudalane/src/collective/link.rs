@@ -1,0 +1,156 @@
+//! NCCL's communicator.
+//!
+//! It is made non-blocking, so that no call into NCCL waits for another rank. Waiting is then a
+//! poll here, which can give up, and an abort is always possible.
+
+use std::ffi::{c_char, c_int};
+use std::ptr::{null, null_mut};
+use std::sync::Mutex;
+use std::time::Duration;
+
+use cudalane_sys::nccl::*;
+
+use super::rendezvous::{Deadline, Id};
+use crate::backend::{Context, driver};
+use crate::error::error;
+use crate::memory::Allocation;
+use crate::order::failures;
+use crate::sync::{Handle, lock};
+use crate::{Error, ErrorKind, Result};
+
+/// Polls spin for this many rounds, which covers queueing an operation, and then sleep.
+const SPINS: usize = 2000;
+const PAUSE: Duration = Duration::from_micros(200);
+
+/// `ncclConfig_t` as NCCL 2.17 had it. Later versions read its size and version, and default the rest.
+#[repr(C)]
+struct Configuration {
+    size: usize,
+    magic: u32,
+    version: u32,
+    blocking: c_int,
+    /// Cluster size, least blocks and most blocks.
+    unset: [c_int; 3],
+    network: *const c_char,
+}
+
+pub(super) struct Link {
+    pub api: &'static Api,
+    pub context: &'static Context,
+    /// The communicator, or why it was aborted. It is locked for each whole operation.
+    pub state: Mutex<Result<Handle<ncclComm>>>,
+}
+
+pub(super) fn check(api: &Api, operation: &'static str, status: ncclResult_t) -> Result<()> {
+    if status == ncclSuccess || status == ncclInProgress {
+        return Ok(());
+    }
+    // SAFETY: both return strings that outlive the call, and the second ignores its communicator.
+    let (name, detail) = unsafe {
+        (
+            driver::owned(api.ncclGetErrorString()?(status)),
+            driver::owned(api.ncclGetLastError()?(null_mut())),
+        )
+    };
+    let remote = [ncclRemoteError, ncclSystemError, ncclTimeout].contains(&status);
+    let error =
+        error!(Native, operation, "NCCL reported: {name}").with_native(status.0 as i32, name);
+    let error = if remote { error.with_kind(ErrorKind::Communication) } else { error };
+    Err(if detail.is_empty() { error } else { error.noting(detail) })
+}
+
+pub(super) fn new_id() -> Result<Id> {
+    let (api, mut id) = (cudalane_sys::nccl()?, ncclUniqueId::default());
+    // SAFETY: `id` is writable.
+    check(api, "join", unsafe { api.ncclGetUniqueId()?(&mut id) })?;
+    Ok(bytemuck::cast(id.internal))
+}
+
+impl Link {
+    /// Starts to join. It is usable after [`settle`](Self::settle).
+    pub fn start(context: &'static Context, id: Id, rank: usize, size: usize) -> Result<Self> {
+        let (api, mut handle) = (cudalane_sys::nccl()?, null_mut());
+        let mut configuration = Configuration {
+            size: size_of::<Configuration>(),
+            magic: 0xCAFE_BEEF,
+            version: 21700,
+            blocking: 0,
+            unset: [c_int::MIN; 3],
+            network: null(),
+        };
+        let (id, configuration) =
+            (ncclUniqueId { internal: bytemuck::cast(id) }, (&raw mut configuration).cast());
+        let started = context.bound("join", || {
+            // SAFETY: `handle` is writable, and the configuration gives its own size.
+            let status = unsafe {
+                api.ncclCommInitRankConfig()?(
+                    &mut handle,
+                    size as c_int,
+                    id,
+                    rank as c_int,
+                    configuration,
+                )
+            };
+            check(api, "join", status)
+        });
+        let link = Self { api, context, state: Mutex::new(Ok(Handle(handle))) };
+        started.map(|()| link)
+    }
+
+    /// Whether NCCL has finished queueing, or the failure that it met in the background.
+    pub fn poll(&self, operation: &'static str, handle: Handle<ncclComm>) -> Result<bool> {
+        let mut status = ncclSuccess;
+        // SAFETY: the communicator is live, as its state is locked, and `status` is writable.
+        check(self.api, operation, unsafe {
+            self.api.ncclCommGetAsyncError()?(handle.0, &mut status)
+        })?;
+        check(self.api, operation, status).map(|()| status == ncclSuccess)
+    }
+
+    /// Waits until NCCL has queued all that it was asked to.
+    pub fn settle(
+        &self,
+        operation: &'static str,
+        handle: Handle<ncclComm>,
+        deadline: Deadline,
+    ) -> Result<()> {
+        let mut rounds = 0;
+        while !self.poll(operation, handle)? {
+            if deadline.has_passed() {
+                return Err(deadline.missed(operation));
+            }
+            rounds += 1;
+            if rounds < SPINS { std::thread::yield_now() } else { std::thread::sleep(PAUSE) }
+        }
+        Ok(())
+    }
+
+    /// Aborts, after filing `error` with each stream that `owner` says has unfinished operations.
+    ///
+    /// Aborting lets NCCL's kernels end, after which their streams would look healthy.
+    pub fn fail(&self, state: &mut Result<Handle<ncclComm>>, owner: &Allocation, error: &Error) {
+        if state.is_ok() {
+            for (timeline, _) in owner.ledger.conflicts(true) {
+                failures::report(&timeline, error.clone());
+            }
+            self.abort(state, error);
+        }
+    }
+
+    /// Stops the communicator's queued work, frees it, and makes every later use fail with `cause`.
+    fn abort(&self, state: &mut Result<Handle<ncclComm>>, cause: &Error) {
+        if let Ok(handle) = state.as_ref().copied() {
+            *state = Err(cause.clone().noting("the communicator has been shut down"));
+            // SAFETY: the communicator is live or null, and is not used again.
+            let _ =
+                self.context.bound("abort", || Ok(unsafe { self.api.ncclCommAbort()?(handle.0) }));
+        }
+    }
+}
+
+impl Drop for Link {
+    /// It is dropped after its work has finished. Unlike destroying, aborting waits for no one.
+    fn drop(&mut self) {
+        self.abort(&mut lock(&self.state), &error!(Misuse, "drop", "the communicator was dropped"));
+    }
+}
