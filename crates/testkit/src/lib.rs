@@ -4,6 +4,7 @@
 //! `CUDALANE_REQUIRE=gpu,nvrtc` (or `cublas`, `nccl`) turns that into a failure.
 
 mod numbers;
+pub mod sim;
 mod suite;
 
 pub use anyhow::{self, Context, bail, ensure};

@@ -8,7 +8,7 @@ use anyhow::{Context, ensure};
 use cudalane::Device;
 use libtest_mimic::{Arguments, Trial};
 
-use crate::Outcome;
+use crate::{Outcome, sim};
 
 /// Names the one test that a child process runs.
 const CHILD: &str = "CUDALANE_TEST_CHILD";
@@ -119,6 +119,37 @@ impl Suite {
         let on_cpu = body.clone();
         self.test(&format!("cpu::{name}"), &[], move || on_cpu(&Device::cpu()));
         self.on_gpu(name, &[], move |gpu| body(gpu));
+    }
+
+    /// Adds `sim::name`, which runs on the simulated driver with `variables` set.
+    ///
+    /// It fails if the driver saw a violation or, unless [leaks are expected](sim::expect_leaks),
+    /// is left with anything.
+    pub fn on_sim(
+        &mut self,
+        name: &str,
+        needs: &[Need],
+        variables: &[(&str, &str)],
+        body: impl FnOnce() -> Outcome + Send + 'static,
+    ) {
+        let driver = sim::path();
+        let driver = [("CUDALANE_DRIVER", &*driver.to_string_lossy())];
+        let variables = [&driver, variables].concat();
+        self.isolated(&format!("sim::{name}"), needs, &variables, || {
+            body().and_then(|()| sim::audit())
+        });
+    }
+
+    /// Adds `sim::name` and `cuda::name`.
+    pub fn on_drivers(&mut self, name: &str, body: fn(&Device) -> Outcome) {
+        self.on_sim(name, &[], &[], move || body(&Device::cuda(0)?));
+        self.on_gpu(name, &[], body);
+    }
+
+    /// Adds `cpu::name`, `sim::name` and `cuda::name`.
+    pub fn everywhere(&mut self, name: &str, body: fn(&Device) -> Outcome) {
+        self.test(&format!("cpu::{name}"), &[], move || body(&Device::cpu()));
+        self.on_drivers(name, body);
     }
 
     /// Runs the tests that the command line selects.
