@@ -2,6 +2,8 @@
 
 #[cfg(feature = "bindings")]
 mod bindings;
+mod bundle;
+mod ptx;
 
 use std::path::Path;
 
@@ -10,6 +12,14 @@ use clap::Parser;
 #[derive(Parser)]
 #[command(about)]
 enum Task {
+    /// Write dist/, which runs the tests and benchmarks on a GPU host without Rust
+    GpuBundle,
+    /// Regenerate the PTX that ships in the crates. CUDALANE_NVRTC has to name NVRTC 12.0
+    Ptx {
+        /// Change nothing, and fail if any is stale
+        #[arg(long)]
+        check: bool,
+    },
     /// Regenerate cudalane-sys's declarations from NVIDIA's headers
     #[cfg(feature = "bindings")]
     Bindings {
@@ -25,6 +35,8 @@ fn workspace() -> &'static Path {
 
 fn main() -> anyhow::Result<()> {
     match Task::parse() {
+        Task::GpuBundle => bundle::write(),
+        Task::Ptx { check } => ptx::generate(check),
         #[cfg(feature = "bindings")]
         Task::Bindings { include } => bindings::generate(&include),
     }

@@ -1,0 +1,3 @@
+pub fn write() -> anyhow::Result<()> {
+    Ok(())
+}
