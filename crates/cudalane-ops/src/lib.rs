@@ -10,6 +10,7 @@ mod cpu_product;
 mod float;
 mod gemm;
 mod kernels;
+pub mod ntt;
 
 pub use attention::Attention;
 pub use float::Float;

@@ -15,6 +15,7 @@ fn units() -> Vec<Unit> {
     // One line for each operation.
     units.extend(crate::attention::units());
     units.extend(crate::gemm::units().cloned());
+    units.extend(crate::ntt::units());
     units
 }
 
@@ -22,19 +23,19 @@ pub(super) fn shipped_ptx(unit: &Unit) -> Option<&'static str> {
     SHIPPED.iter().find(|(id, _)| *id == unit.id).map(|(_, ptx)| *ptx)
 }
 
-fn listed(hopper: bool) -> Vec<(String, Source)> {
-    let units = units().into_iter().filter(|unit| hopper || !unit.hopper);
+fn listed(wanted: impl Fn(&Unit) -> bool) -> Vec<(String, Source)> {
+    let units = units().into_iter().filter(wanted);
     units.map(|unit| (unit.id.to_string(), unit.source())).collect()
 }
 
 /// For this workspace's own tools, and not stable: the units that `architecture` can run.
 pub fn sources(architecture: &str) -> Vec<(String, Source)> {
-    listed(architecture == "sm_90a")
+    listed(|unit| architecture == "sm_90a" || !unit.hopper)
 }
 
 /// For this workspace's own tools, and not stable: the units that ship as PTX.
 pub fn portable_sources() -> Vec<(String, Source)> {
-    listed(false)
+    listed(|unit| unit.shipped)
 }
 
 /// Compiles every built-in kernel for `architecture`, such as `sm_90a`, into `folder`.

@@ -22,6 +22,7 @@ pub(crate) struct Unit {
     /// The name, then each macro's value. It tells units apart, and names their shipped PTX.
     pub(super) id: Cow<'static, str>,
     pub(super) hopper: bool,
+    pub(super) shipped: bool,
     files: Files,
     defines: Vec<(&'static str, String)>,
 }
@@ -29,12 +30,17 @@ pub(crate) struct Unit {
 impl Unit {
     /// Kernels for sm_75 and later. `name` is unique in the crate.
     pub(crate) const fn portable(name: &'static str, files: Files) -> Self {
-        Self { id: Cow::Borrowed(name), hopper: false, files, defines: Vec::new() }
+        Self { id: Cow::Borrowed(name), hopper: false, shipped: true, files, defines: Vec::new() }
     }
 
     /// Kernels for sm_90a. `name` is unique in the crate.
     pub(crate) const fn hopper(name: &'static str, files: Files) -> Self {
-        Self { id: Cow::Borrowed(name), hopper: true, files, defines: Vec::new() }
+        Self { id: Cow::Borrowed(name), hopper: true, shipped: false, files, defines: Vec::new() }
+    }
+
+    /// A portable unit that only speeds up what another covers, so that its PTX need not ship.
+    pub(crate) fn unshipped(self) -> Self {
+        Self { shipped: false, ..self }
     }
 
     /// The variant with a macro defined. Units of one name define the same macros in one order.

@@ -1,0 +1,168 @@
+//! Runs a task on a GPU, or plans it in a dry run.
+//!
+//! `schedule` cuts the stages into passes. `tile` and `shared` lay each pass out as a `pass::Pass`,
+//! which drives the one kernel that each `variant` has for each direction.
+
+mod modulus;
+mod pass;
+mod schedule;
+mod shared;
+mod tile;
+mod variant;
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex, PoisonError};
+
+use cudalane::{Attribute, Buffer, ErrorKind, Grid, Kernel, Result, Stream, Value, View, ViewMut};
+pub(crate) use variant::units;
+
+use self::modulus::Constants;
+use self::pass::{PREFIX, ROW};
+use self::schedule::Route;
+use self::tile::Launch;
+use self::variant::Variant;
+use super::arithmetic::{Element, Modulus};
+use super::task::Task;
+use super::twiddles::{MAX_STAGES, Roots, Shifts};
+use crate::kernels;
+
+/// A plan forgets its schedules when it has this many, as batches of many sizes would make it.
+const MOST_SCHEDULES: usize = 256;
+/// The grid of the bit-reversal kernel covers at most this many elements at a time.
+const REVERSAL_THREADS: usize = 1 << 24;
+
+type Schedules = HashMap<(Task, Route), Arc<[Launch]>>;
+
+/// The kernels and tables of one field on one device. Arrays of two go forward, then inverse.
+pub(super) struct Gpu<E: Element> {
+    variant: &'static Variant,
+    multiprocessors: u32,
+    constants: Constants,
+    kernels: [Kernel; 2],
+    reversal: Kernel,
+    roots: [Buffer<E::Twiddle>; 2],
+    low_root_bits: u32,
+    schedules: Mutex<Schedules>,
+}
+
+impl<E: Element> Gpu<E> {
+    pub(super) fn new(
+        stream: &Stream,
+        modulus: &Modulus<E>,
+        roots: &[Roots<E>; 2],
+    ) -> Result<Self> {
+        let (device, constants) = (stream.device(), Constants::new(modulus));
+        let (variant, unit) = variant::choose(device, size_of::<E>(), &constants)?;
+        let load = |entry| kernels::load(device, &unit, entry);
+        let [forward, inverse] = roots;
+        Ok(Self {
+            variant,
+            multiprocessors: device.attribute(Attribute::MULTIPROCESSOR_COUNT)?,
+            constants,
+            kernels: [load("ntt_forward")?, load("ntt_inverse")?],
+            reversal: load("ntt_reverse")?,
+            roots: [stream.upload(&forward.tables)?, stream.upload(&inverse.tables)?],
+            low_root_bits: forward.low_bits,
+            schedules: Mutex::default(),
+        })
+    }
+
+    /// Transforms `input` into `output`, or `output` in place. Their lengths suit `task`.
+    pub(super) fn run(
+        &self,
+        stream: &Stream,
+        task: Task,
+        shifts: &Shifts<E>,
+        scratch_limit: usize,
+        input: Option<View<'_, E>>,
+        mut output: ViewMut<'_, E>,
+    ) -> Result<()> {
+        let launch = |pass: &Launch, source: Option<View<'_, E>>, destination: ViewMut<'_, E>| {
+            self.launch(stream, &task, shifts, pass, source, destination)
+        };
+        let direct = |task: Task, mut output: ViewMut<'_, E>| {
+            let mut source = input;
+            let passes = self.schedule(task, Route::Direct);
+            passes.iter().try_for_each(|pass| launch(pass, source.take(), output.view_mut()))
+        };
+        if input.is_some() || task.input_mirrored == task.output_mirrored {
+            return direct(task, output);
+        }
+
+        // A pass that reorders writes other tiles than it reads, unless it is the only pass.
+        let passes = self.schedule(task, Route::ThroughScratch);
+        let [first, middle @ .., last] = &*passes else { return direct(task, output) };
+        let Some(mut scratch) = try_scratch::<E>(stream, output.len(), scratch_limit)? else {
+            let straight = Task { input_mirrored: false, output_mirrored: false, ..task };
+            if task.input_mirrored {
+                self.reverse(stream, &task, output.view_mut())?;
+                return direct(straight, output);
+            }
+            direct(straight, output.view_mut())?;
+            return self.reverse(stream, &task, output);
+        };
+        launch(first, Some(output.view()), scratch.view_mut())?;
+        middle.iter().try_for_each(|pass| launch(pass, None, scratch.view_mut()))?;
+        launch(last, Some(scratch.view()), output)
+    }
+
+    fn schedule(&self, task: Task, route: Route) -> Arc<[Launch]> {
+        let mut schedules = self.schedules.lock().unwrap_or_else(PoisonError::into_inner);
+        if schedules.len() == MOST_SCHEDULES {
+            schedules.clear();
+        }
+        let make = || schedule::passes(&task, route, self.variant, self.multiprocessors).into();
+        schedules.entry((task, route)).or_insert_with(make).clone()
+    }
+
+    fn launch(
+        &self,
+        stream: &Stream,
+        task: &Task,
+        shifts: &Shifts<E>,
+        launch: &Launch,
+        source: Option<View<'_, E>>,
+        destination: ViewMut<'_, E>,
+    ) -> Result<()> {
+        let Launch { mut pass, blocks, threads, shared_bytes } = *launch;
+        pass.low_root_bits = self.low_root_bits;
+        let (first_stage, stages) = (pass.bits[PREFIX] as usize, pass.bits[ROW] as usize);
+        let mut powers = [E::zeroed(); MAX_STAGES as usize];
+        powers[..stages].copy_from_slice(&shifts.stages[first_stage..][..stages]);
+
+        let direction = usize::from(task.inverse);
+        let grid =
+            Grid::new(blocks, threads).shared_memory(shared_bytes as usize).overlap_previous();
+        let (roots, constants) = (&self.roots[direction], Value(self.constants));
+        let arguments = (
+            source,
+            destination,
+            roots,
+            Value(pass),
+            constants,
+            Value(powers),
+            Value(shifts.scale),
+        );
+        // SAFETY: the pass addresses only the task's elements, whose counts the buffers have, and
+        // roots for a length no greater than the tables'. The kernel waits for the previous one.
+        unsafe { stream.launch(&self.kernels[direction], grid, arguments) }
+    }
+
+    fn reverse(&self, stream: &Stream, task: &Task, data: ViewMut<'_, E>) -> Result<()> {
+        let (grid, len) = (Grid::cover(data.len().min(REVERSAL_THREADS)), data.len());
+        // SAFETY: the kernel stays within `len` elements, which are whole matrices of this shape.
+        unsafe { stream.launch(&self.reversal, grid, (data, len, task.width(), task.log_len)) }
+    }
+}
+
+/// Uninitialised memory, unless it is over `limit` bytes or does not fit.
+fn try_scratch<E: Element>(stream: &Stream, len: usize, limit: usize) -> Result<Option<Buffer<E>>> {
+    if len > limit / size_of::<E>() {
+        return Ok(None);
+    }
+    // SAFETY: the first pass writes every element before any is read.
+    match unsafe { stream.uninit(len) } {
+        Err(error) if error.kind() == ErrorKind::OutOfMemory => Ok(None),
+        result => result.map(Some),
+    }
+}

@@ -1,0 +1,168 @@
+//! Cuts a task's stages into passes, and sizes their tiles.
+
+use super::tile::{Launch, SECTOR_BYTES, Span};
+use super::variant::Variant;
+use crate::ntt::task::Task;
+
+/// A tile that is spread out grows until its pieces are this long.
+const SHORTEST_PIECE_BYTES: u32 = 64;
+/// Tiles shrink to give more multiprocessors work, but not below 2 to this power of threads.
+const FEWEST_THREAD_BITS: u32 = 6;
+/// The threads on each multiprocessor at which a pass counts as filling the device.
+const FILLING_THREADS: u64 = 768;
+
+/// Where the data lies between passes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(super) enum Route {
+    /// In the output, in its order. So only the first pass can reorder.
+    Direct,
+    /// In scratch memory, never mirrored.
+    ThroughScratch,
+}
+
+/// The passes of `task`, in the order that they run.
+pub(super) fn passes(
+    task: &Task,
+    route: Route,
+    variant: &Variant,
+    multiprocessors: u32,
+) -> Vec<Launch> {
+    let mut first_stage = task.log_factor;
+    let span = |stages| {
+        first_stage += stages;
+        (first_stage - stages, stages)
+    };
+    let mut spans: Vec<_> = split(task, route, variant).into_iter().map(span).collect();
+    if task.inverse {
+        spans.reverse();
+    }
+    let between_mirrored = route == Route::Direct && task.output_mirrored;
+    let launch = |(i, &(first_stage, stages)): (usize, &(u32, u32))| {
+        let (is_first, is_last) = (i == 0, i + 1 == spans.len());
+        let span = Span {
+            first_stage,
+            stages,
+            source_mirrored: if is_first { task.input_mirrored } else { between_mirrored },
+            destination_mirrored: if is_last { task.output_mirrored } else { between_mirrored },
+        };
+        let mut launch = tiled(task, variant, multiprocessors, span);
+        launch.pass.is_first = is_first.into();
+        launch.pass.is_last = is_last.into();
+        launch.pass.fills_device = (launch.blocks * u64::from(launch.threads)
+            >= FILLING_THREADS * u64::from(multiprocessors))
+        .into();
+        launch.pass.descending = (i % 2) as u32;
+        launch
+    };
+    spans.iter().enumerate().map(launch).collect()
+}
+
+/// The number of stages in each pass, in forward order.
+fn split(task: &Task, route: Route, variant: &Variant) -> Vec<u32> {
+    let ([usual, most], [usual_long, most_long]) =
+        (variant.strided_stages, variant.contiguous_stages);
+    let mut left = task.stages();
+    if left <= most || left <= most_long && !task.interleaved {
+        return vec![left];
+    }
+
+    // One pass may be long: the last if nothing is mirrored, or the first if everything is.
+    let coalesces_alone = u64::from(variant.element_bytes) >= SECTOR_BYTES;
+    let keeps_order = route == Route::Direct && task.input_mirrored == task.output_mirrored;
+    let mut stages = Vec::new();
+    let mut count = left.div_ceil(most);
+    if coalesces_alone || keeps_order && !task.interleaved {
+        count = left.saturating_sub(most_long).div_ceil(most).max(1);
+        stages.push(left.saturating_sub(count * usual).clamp(usual_long, most_long));
+        left -= stages[0];
+    }
+    // The others share the rest, in whole rounds where they can.
+    for passes_left in (1..=count).rev() {
+        let share = left.div_ceil(passes_left);
+        let whole_rounds = share.next_multiple_of(variant.log_points);
+        let taken = if whole_rounds <= usual && whole_rounds < left { whole_rounds } else { share };
+        stages.push(taken);
+        left -= taken;
+    }
+    if coalesces_alone || !task.input_mirrored {
+        stages.reverse();
+    }
+    stages
+}
+
+fn tiled(task: &Task, variant: &Variant, multiprocessors: u32, span: Span) -> Launch {
+    let with_pieces = |bytes: u32| span.stages + (bytes / variant.element_bytes).ilog2();
+    let is_contiguous = span.stages > variant.strided_stages[1]
+        || !task.interleaved
+            && !span.destination_mirrored
+            && !span.source_mirrored
+            && span.first_stage + span.stages == task.log_len;
+    let [least, wanted] = match is_contiguous {
+        true => [span.stages; 2],
+        false => [SECTOR_BYTES as u32, SHORTEST_PIECE_BYTES].map(with_pieces),
+    };
+    let mut bits = wanted.clamp(variant.tile_bits, variant.most_tile_bits);
+    let least = least.max(variant.log_points + FEWEST_THREAD_BITS);
+    while bits > least && (task.batch << task.log_len >> bits) <= multiprocessors as usize / 2 {
+        bits -= 1;
+    }
+    Launch::new(task, variant, span, bits)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::pass::ROW;
+    use super::super::variant::{MEDIUM, NARROW, WIDE};
+    use super::*;
+    use crate::ntt::task::MAX_LOG_LEN;
+
+    /// What sm_75 allows a block.
+    const SHARED_BYTES: u32 = 64 << 10;
+
+    #[test]
+    fn every_pass_fits_the_smallest_gpu() {
+        let shapes = [(0, 1), (0, 3), (0, 1000), (2, 1), (9, 64)];
+        for (variant, (log_factor, batch)) in
+            [NARROW, MEDIUM, WIDE].into_iter().flat_map(|v| shapes.map(|s| (v, s)))
+        {
+            for (log_len, flags) in (log_factor..=MAX_LOG_LEN - batch_bits(batch))
+                .flat_map(|n| (0..32).map(move |f| (n, f)))
+            {
+                let [interleaved, inverse, input_mirrored, output_mirrored, scratch] =
+                    std::array::from_fn(|bit| flags >> bit & 1 == 1);
+                let task = Task {
+                    log_len,
+                    log_factor,
+                    batch,
+                    interleaved,
+                    inverse,
+                    input_mirrored,
+                    output_mirrored,
+                };
+                let passes = passes(
+                    &task,
+                    if scratch { Route::ThroughScratch } else { Route::Direct },
+                    &variant,
+                    40,
+                );
+                assert_eq!(
+                    passes.iter().map(|launch| launch.pass.bits[ROW]).sum::<u32>(),
+                    task.stages()
+                );
+                for Launch { pass, blocks, threads, shared_bytes } in passes {
+                    assert!(pass.bits[ROW] > 0 || task.stages() == 0, "{task:?}");
+                    assert!(pass.bits.iter().all(|&bits| bits <= u32::BITS), "{task:?}");
+                    assert!(
+                        threads << variant.log_points <= 1 << variant.most_tile_bits,
+                        "{task:?}"
+                    );
+                    assert!(shared_bytes <= SHARED_BYTES && blocks < 1 << 31, "{task:?}");
+                }
+            }
+        }
+    }
+
+    fn batch_bits(batch: usize) -> u32 {
+        batch.next_power_of_two().ilog2()
+    }
+}

@@ -1,0 +1,117 @@
+//! The compiled kernels, and the tiles that suit each.
+
+use cudalane::{Device, Result};
+
+use super::modulus::Constants;
+use crate::kernels::{self, Unit, files};
+
+/// How the kernel for one size of element is built and tiled.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Variant {
+    pub(super) element_bytes: u32,
+    pub(super) twiddle_bytes: u32,
+    /// A thread holds 2 to this power of elements.
+    pub(super) log_points: u32,
+    /// The length at which a tile's contiguous pieces move at full speed.
+    pub(super) piece_bytes: u32,
+    /// The usual size of a tile, and the largest.
+    pub(super) tile_bits: u32,
+    pub(super) most_tile_bits: u32,
+    /// The usual and the most stages in a pass whose rows are far apart.
+    pub(super) strided_stages: [u32; 2],
+    /// The same for a pass whose tiles need no more than one column to coalesce.
+    pub(super) contiguous_stages: [u32; 2],
+    /// Of the largest blocks, on one multiprocessor. This sets a thread's registers.
+    resident_blocks: u32,
+}
+
+pub(super) const NARROW: Variant = Variant {
+    element_bytes: 4,
+    twiddle_bytes: 4,
+    log_points: 5,
+    piece_bytes: 128,
+    tile_bits: 12,
+    most_tile_bits: 13,
+    strided_stages: [8, 10],
+    contiguous_stages: [10, 13],
+    resident_blocks: 4,
+};
+
+pub(super) const MEDIUM: Variant = Variant {
+    element_bytes: 8,
+    twiddle_bytes: 8,
+    log_points: 4,
+    piece_bytes: 128,
+    tile_bits: 11,
+    most_tile_bits: 12,
+    strided_stages: [8, 9],
+    contiguous_stages: [8, 12],
+    resident_blocks: 3,
+};
+
+pub(super) const WIDE: Variant = Variant {
+    element_bytes: 32,
+    twiddle_bytes: 64,
+    log_points: 2,
+    piece_bytes: 64,
+    tile_bits: 9,
+    most_tile_bits: 9,
+    strided_stages: [6, 6],
+    contiguous_stages: [6, 8],
+    resident_blocks: 5,
+};
+
+/// The `TRIMS` with which `Prime256` serves every prime.
+const MOST_TRIMS: usize = 2;
+
+impl Variant {
+    fn unit(&self, name: &'static str, field: &str) -> Unit {
+        let files = files![
+            "../kernels/ntt.cu",
+            "../kernels/carry.cuh",
+            "../kernels/fields.cuh",
+            "../kernels/pass.cuh",
+            "../kernels/rows.cuh",
+            "../../cuda/base.cuh",
+        ];
+        Unit::portable(name, files)
+            .define("FIELD", field)
+            .define("LOG_POINTS", self.log_points)
+            .define("MAX_THREADS", 1 << (self.most_tile_bits - self.log_points))
+            .define("MIN_BLOCKS", self.resident_blocks)
+    }
+}
+
+fn prime_31() -> Unit {
+    NARROW.unit("ntt", "Prime31")
+}
+
+fn prime_64(is_goldilocks: bool) -> Unit {
+    MEDIUM.unit("ntt", if is_goldilocks { "Goldilocks" } else { "Prime64" })
+}
+
+fn prime_256(trims: usize) -> Unit {
+    let unit = WIDE.unit("ntt-wide", "Prime256").define("TRIMS", trims);
+    if trims == MOST_TRIMS { unit } else { unit.unshipped() }
+}
+
+pub(crate) fn units() -> impl Iterator<Item = Unit> {
+    [prime_31(), prime_64(true), prime_64(false)].into_iter().chain((0..=MOST_TRIMS).map(prime_256))
+}
+
+/// The fastest kernel for a modulus that this host can load.
+pub(super) fn choose(
+    device: &Device,
+    element_bytes: usize,
+    modulus: &Constants,
+) -> Result<(&'static Variant, Unit)> {
+    Ok(match element_bytes {
+        4 => (&NARROW, prime_31()),
+        8 => (&MEDIUM, prime_64(modulus.is_goldilocks())),
+        _ => {
+            let fastest = prime_256(modulus.trims());
+            let loads = kernels::is_available(device, [&fastest])?;
+            (&WIDE, if loads { fastest } else { prime_256(MOST_TRIMS) })
+        }
+    })
+}

@@ -1,0 +1,144 @@
+//! Every size, order, coset and direction against arkworks and Plonky3, on their data as it lies.
+
+#![allow(unexpected_cfgs, reason = "`MontConfig` tests for a feature of its caller")]
+
+use std::process::ExitCode;
+
+use ark_ff::{BigInt, Fp256, MontBackend, MontConfig, PrimeField};
+use ark_poly::{EvaluationDomain, Radix2EvaluationDomain};
+use cudalane::{Device, DeviceKind, Stream};
+use cudalane_ops::ntt::{Basis, Batch, Element, Field, Lde, Ntt, Order};
+use p3_baby_bear::BabyBear;
+use p3_dft::{Radix2DFTSmallBatch, TwoAdicSubgroupDft};
+use p3_field::{PrimeField64, TwoAdicField};
+use p3_goldilocks::Goldilocks;
+use p3_koala_bear::KoalaBear;
+use p3_matrix::dense::RowMajorMatrix;
+use testkit::{Context, Outcome, Rng, Suite, ensure};
+
+#[derive(MontConfig)]
+#[modulus = "28948022309329048855892746252171976963363056481941560715954676764349967630337"]
+#[generator = "5"]
+struct PallasConfig;
+type Pallas = Fp256<MontBackend<PallasConfig, 4>>;
+
+fn main() -> ExitCode {
+    let mut suite = Suite::new();
+    suite.on_devices("arkworks::bn254", |device| {
+        arkworks::<ark_bn254::Fr>(device, Field::bn254(), 21)
+    });
+    suite.on_devices("arkworks::bls12_381", |device| {
+        arkworks::<ark_bls12_381::Fr>(device, Field::bls12_381(), 19)
+    });
+    suite.on_devices("arkworks::pallas", |device| {
+        arkworks::<Pallas>(device, Field::new(Pallas::MODULUS.0, [5, 0, 0, 0])?, 18)
+    });
+    suite.on_devices("plonky3::baby_bear", |device| {
+        plonky3::<BabyBear, _>(device, Field::baby_bear(), 22)
+    });
+    suite.on_devices("plonky3::koala_bear", |device| {
+        plonky3::<KoalaBear, _>(device, Field::koala_bear(), 20)
+    });
+    suite.on_devices("plonky3::goldilocks", |device| {
+        plonky3::<Goldilocks, _>(device, Field::goldilocks(), 21)
+    });
+    suite.run()
+}
+
+/// The lengths to try: up to 2^`most_bits` on a GPU, and a sixteenth of that on the CPU.
+fn lengths(device: &Device, most_bits: u32) -> impl Iterator<Item = usize> {
+    let fewer = if device.kind() == DeviceKind::Cpu { 4 } else { 0 };
+    (0..=most_bits - fewer).map(|bits| 1 << bits)
+}
+
+/// Field elements as they lie in memory.
+fn raw<F, E: Element>(elements: &[F]) -> &[E] {
+    assert_eq!((size_of::<F>(), align_of::<F>()), (size_of::<E>(), align_of::<E>()));
+    // SAFETY: each `F` here is a wrapper of the integers in an `E`, with no padding.
+    unsafe { std::slice::from_raw_parts(elements.as_ptr().cast(), elements.len()) }
+}
+
+/// Checks every order in both directions. The inverse starts from the peer's result, not ours.
+fn check<E: Element>(
+    stream: &Stream,
+    plan: &Ntt<E>,
+    coefficients: &[E],
+    evaluations: &[E],
+) -> Outcome {
+    let both_orders = |natural: &[E]| {
+        let unused = usize::BITS - natural.len().ilog2();
+        let reversed = (0..natural.len()).map(|i| natural[i.reverse_bits().unbounded_shr(unused)]);
+        [natural.to_vec(), reversed.collect()]
+    };
+    let (x, y) = (both_orders(coefficients), both_orders(evaluations));
+    let (mut data, mut result) = (stream.zeros(coefficients.len())?, coefficients.to_vec());
+    for (order, from, to) in
+        [(Order::Nn, 0, 0), (Order::Nr, 0, 1), (Order::Rn, 1, 0), (Order::Rr, 1, 1)]
+    {
+        let plan = plan.with_order(order);
+        stream.upload_into(&x[from], &mut data)?;
+        plan.forward_in_place(stream, &mut data)?;
+        stream.download_into(&data, &mut result)?;
+        ensure!(result == y[to], "forward, {plan:?}");
+        stream.upload_into(&y[from], &mut data)?;
+        plan.inverse_in_place(stream, &mut data)?;
+        stream.download_into(&data, &mut result)?;
+        ensure!(result == x[to], "inverse, {plan:?}");
+    }
+    Ok(())
+}
+
+fn arkworks<F: PrimeField<BigInt = BigInt<4>>>(
+    device: &Device,
+    field: Field<[u64; 4]>,
+    most_bits: u32,
+) -> Outcome {
+    let stream = device.stream()?;
+    for len in lengths(device, most_bits) {
+        let next = |x: &F| Some(x.square() + F::ONE);
+        let x: Vec<F> =
+            std::iter::successors(Some(-F::from(3 + len as u64)), next).take(len).collect();
+        for shift in [F::ONE, x[len / 2]] {
+            let y =
+                Radix2EvaluationDomain::new_coset(len, shift).context("no such domain")?.fft(&x);
+            let plan = Ntt::new(&stream, &field, len)?.with_shift(shift.into_bigint().0)?;
+            check(&stream, &plan, raw(&x), raw(&y))?;
+        }
+    }
+    Ok(())
+}
+
+fn plonky3<F, E>(device: &Device, field: Field<E>, most_bits: u32) -> Outcome
+where
+    F: TwoAdicField + PrimeField64,
+    E: Element + TryFrom<u64, Error: std::error::Error + Send + Sync + 'static>,
+{
+    let (stream, dft, mut rng) =
+        (device.stream()?, Radix2DFTSmallBatch::default(), Rng::with_seed(1));
+    let mut draw =
+        |len: usize| (0..len).map(|_| F::from_u64(rng.u64(1..F::ORDER_U64))).collect::<Vec<_>>();
+    // Plonky3 leaves Goldilocks results unreduced.
+    let canonical = |values: Vec<F>| {
+        values.iter().map(|x| F::from_u64(x.as_canonical_u64())).collect::<Vec<_>>()
+    };
+    for len in lengths(device, most_bits) {
+        let x = draw(len);
+        for shift in [F::ONE, x[0]] {
+            let y = canonical(dft.coset_dft(x.clone(), shift));
+            let plan =
+                Ntt::new(&stream, &field, len)?.with_shift(shift.as_canonical_u64().try_into()?)?;
+            check(&stream, &plan, raw(&x), raw(&y))?;
+        }
+    }
+
+    let (height, width) = (lengths(device, most_bits - 7).last().context("no lengths")?, 45);
+    let trace = draw(height * width);
+    let lde = Lde::new(&stream, &field, height, 4)?
+        .with_input(Basis::Evaluations)
+        .with_batch(Batch::Interleaved(width));
+    let mut extended = stream.zeros(4 * trace.len())?;
+    lde.extend(&stream, &stream.upload(raw(&trace))?, &mut extended)?;
+    let expected = dft.coset_lde_batch(RowMajorMatrix::new(trace, width), 2, F::GENERATOR);
+    ensure!(stream.download(&extended)? == raw::<F, E>(&canonical(expected.values)), "{lde:?}");
+    Ok(())
+}
