@@ -5,6 +5,7 @@ mod data;
 mod gemm;
 mod harness;
 mod nccl;
+mod ntt;
 mod peers;
 mod runtime;
 mod samples;
@@ -35,6 +36,8 @@ const SUITES: &[Suite] = &[
     Suite { name: "gemm-shapes", run: gemm::run_shapes, default: false },
     Suite { name: "attention", run: attention::run, default: true },
     Suite { name: "attention-shapes", run: attention::run_shapes, default: false },
+    Suite { name: "ntt", run: ntt::run, default: true },
+    Suite { name: "ntt-shapes", run: ntt::run_shapes, default: false },
 ];
 
 #[derive(Args)]

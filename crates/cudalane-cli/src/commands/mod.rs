@@ -3,6 +3,7 @@
 mod attention;
 mod gemm;
 mod info;
+mod ntt;
 mod precompile;
 
 use anyhow::Result;
@@ -19,6 +20,10 @@ pub enum Command {
     Gemm(gemm::Options),
     /// Fused attention: O = softmax(scale·Q·Kᵀ)·V
     Attention(attention::Options),
+    /// Take the number-theoretic transform of a vector, or of a batch of them
+    Ntt(ntt::NttOptions),
+    /// Evaluate polynomials on a larger coset: their low-degree extension
+    Lde(ntt::LdeOptions),
     /// Check each kernel's result, then time it beside its peer
     Bench(bench::Options),
     /// Build every built-in kernel into a folder, for a host without NVRTC
@@ -33,6 +38,8 @@ impl Command {
             Self::Info(options) => options.run(device),
             Self::Gemm(options) => options.run(device),
             Self::Attention(options) => options.run(device),
+            Self::Ntt(options) => options.run(device),
+            Self::Lde(options) => options.run(device),
             Self::Bench(options) => options.run(device),
             Self::Precompile(options) => options.run(),
             Self::Completions { shell } => {

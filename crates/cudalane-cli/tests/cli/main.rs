@@ -3,6 +3,7 @@
 mod attention;
 mod gemm;
 mod general;
+mod ntt;
 mod support;
 
 fn main() -> std::process::ExitCode {
@@ -10,5 +11,6 @@ fn main() -> std::process::ExitCode {
     attention::add(&mut suite);
     gemm::add(&mut suite);
     general::add(&mut suite);
+    ntt::add(&mut suite);
     suite.run()
 }
