@@ -4,15 +4,13 @@ use std::fmt;
 
 use anyhow::Result;
 use cudalane::blas::{Blas, Product};
-use cudalane::{Buffer, Stream};
 use cudalane_ops::{Gemm, Kernels};
 use fastrand::Rng;
 use rayon::prelude::*;
 
+use super::samples::{Stretches, Values, log_uniform};
 use super::{Bench, Measurement};
 
-/// An operand repeats this many Gaussian values. It is prime, so that no two rows are alike.
-const PERIOD: usize = 2_000_003;
 /// Results are checked in this many stretches of C, each this long.
 const STRETCHES: usize = 32;
 const STRETCH: usize = 32;
@@ -76,15 +74,13 @@ pub fn run_shapes(bench: &mut Bench) -> Result<()> {
         true => (200, 40_000_000, 10_000_000_000, 17_650),
         false => (30, 4_000_000, 200_000_000, 2206),
     };
-    let between =
-        |rng: &mut Rng, (low, high): (f64, f64)| (low * (high / low).powf(rng.f64())) as usize;
     let mut rng = Rng::with_seed(1);
     let draw = || Case {
         sizes: [(); 3].map(|()| {
             let range = RANGES[rng.usize(..RANGES.len())];
-            between(&mut rng, range)
+            log_uniform(&mut rng, range)
         }),
-        batches: if rng.u8(..4) == 0 { between(&mut rng, (2.0, 20_000.0)) } else { 1 },
+        batches: if rng.u8(..4) == 0 { log_uniform(&mut rng, (2.0, 20_000.0)) } else { 1 },
         transposes: [rng.bool(), rng.bool()],
         kernels: Kernels::Auto,
     };
@@ -93,28 +89,6 @@ pub fn run_shapes(bench: &mut Bench) -> Result<()> {
             && case.lengths()[2] * case.sizes[2] <= most_products
     });
     compare(bench, drawn.take(count).chain([Case::new([largest; 3])]))
-}
-
-/// One period of an operand's values, on the host and on the device.
-struct Values {
-    host: Vec<f32>,
-    device: Buffer<f32>,
-}
-
-impl Values {
-    fn new(stream: &Stream, seed: u64) -> Result<Self> {
-        let host = super::data::gaussian(seed, PERIOD);
-        Ok(Self { device: stream.upload(&host)?, host })
-    }
-
-    fn repeated(&self, stream: &Stream, length: usize) -> Result<Buffer<f32>> {
-        let mut buffer = stream.zeros(length)?;
-        for start in (0..length).step_by(PERIOD) {
-            let count = PERIOD.min(length - start);
-            stream.copy(self.device.slice(..count)?, buffer.slice_mut(start..start + count)?)?;
-        }
-        Ok(buffer)
-    }
 }
 
 fn compare(bench: &mut Bench, cases: impl IntoIterator<Item = Case>) -> Result<()> {
@@ -133,7 +107,7 @@ fn compare(bench: &mut Bench, cases: impl IntoIterator<Item = Case>) -> Result<(
         let [in_a, in_b, in_c] = case.lengths();
         let (a, b) = (values[0].repeated(&stream, in_a)?, values[1].repeated(&stream, in_b)?);
         let mut c = stream.zeros::<f32>(in_c)?;
-        let reference = Reference::new(&case, &values);
+        let reference = reference(&case, &values);
 
         let mut peers = Vec::new();
         if let Some(blas) = &blas {
@@ -158,41 +132,23 @@ fn compare(bench: &mut Bench, cases: impl IntoIterator<Item = Case>) -> Result<(
     Ok(())
 }
 
-/// Stretches of C in f64, each with its start. They include the first and the last element.
-struct Reference(Vec<(usize, Vec<f64>)>);
-
-impl Reference {
-    fn new(case: &Case, [a, b]: &[Values; 2]) -> Self {
-        let Case { sizes: [m, n, k], transposes: [flip_a, flip_b], .. } = *case;
-        let element = |index: usize| {
-            let (batch, row, column) = (index / (m * n), index / n % m, index % n);
-            let product = |depth: usize| {
-                let in_a = batch * m * k + if flip_a { depth * m + row } else { row * k + depth };
-                let in_b =
-                    batch * k * n + if flip_b { column * k + depth } else { depth * n + column };
-                f64::from(a.host[in_a % PERIOD]) * f64::from(b.host[in_b % PERIOD])
-            };
-            (0..k).map(product).sum()
+/// Stretches of C, which include the first and the last element.
+fn reference(case: &Case, [a, b]: &[Values; 2]) -> Stretches {
+    let Case { sizes: [m, n, k], transposes: [flip_a, flip_b], .. } = *case;
+    let element = |index: usize| {
+        let (batch, row, column) = (index / (m * n), index / n % m, index % n);
+        let product = |depth: usize| {
+            let in_a = batch * m * k + if flip_a { depth * m + row } else { row * k + depth };
+            let in_b = batch * k * n + if flip_b { column * k + depth } else { depth * n + column };
+            a.at(in_a) * b.at(in_b)
         };
-        let [.., outputs] = case.lengths();
-        let (count, length) = (STRETCHES.min(outputs.div_ceil(STRETCH)), STRETCH.min(outputs));
-        let stretch = |which: usize| {
-            let start = (outputs - length) * which / (count - 1).max(1);
-            (start, (start..start + length).into_par_iter().map(element).collect())
-        };
-        Self((0..count).into_par_iter().map(stretch).collect())
-    }
-
-    /// The relative L2 error of `c` over the stretches.
-    fn error(&self, stream: &Stream, c: &Buffer<f32>) -> Result<f64> {
-        let (mut error, mut norm) = (0.0, 0.0);
-        for (start, expected) in &self.0 {
-            let actual = stream.download(c.slice(*start..start + expected.len())?)?;
-            for (&actual, expected) in actual.iter().zip(expected) {
-                error += (f64::from(actual) - expected).powi(2);
-                norm += expected * expected;
-            }
-        }
-        Ok((error / norm).sqrt())
-    }
+        (0..k).map(product).sum()
+    };
+    let [.., outputs] = case.lengths();
+    let (count, length) = (STRETCHES.min(outputs.div_ceil(STRETCH)), STRETCH.min(outputs));
+    let stretch = |which: usize| {
+        let start = (outputs - length) * which / (count - 1).max(1);
+        (start, (start..start + length).into_par_iter().map(element).collect())
+    };
+    Stretches((0..count).into_par_iter().map(stretch).collect())
 }

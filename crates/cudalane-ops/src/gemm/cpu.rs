@@ -7,7 +7,8 @@
 use std::marker::PhantomData;
 use std::ops::Range;
 
-use super::problem::{Operand, Problem};
+use super::problem::Problem;
+use crate::cpu_product;
 
 /// The most elements in a block of C.
 const BLOCK: usize = 256 * 256;
@@ -75,31 +76,12 @@ fn product(problem: &Problem, a: &[f32], b: &[f32], depths: Range<usize>) -> Vec
     }
 
     let (rows, columns) = (problem.a.lines, problem.b.lines);
-    let start = |matrix: &[f32], of: Operand| matrix[depths.start * of.depth_stride..].as_ptr();
     let mut sums = vec![0.0; rows * columns];
-    // SAFETY: the problem's elements lie within `a` and `b`, and `sums` is rows × columns.
-    unsafe {
-        gemm::gemm(
-            rows,
-            columns,
-            depths.len(),
-            sums.as_mut_ptr(),
-            1,
-            columns as isize,
-            false,
-            start(a, problem.a),
-            problem.a.depth_stride as isize,
-            problem.a.line_stride as isize,
-            start(b, problem.b),
-            problem.b.line_stride as isize,
-            problem.b.depth_stride as isize,
-            0.0,
-            1.0,
-            false,
-            false,
-            false,
-            gemm::Parallelism::None,
-        );
+    if !depths.is_empty() {
+        let (of_a, of_b) = (problem.a, problem.b);
+        let a = (&a[depths.start * of_a.depth_stride..], [of_a.line_stride, of_a.depth_stride]);
+        let b = (&b[depths.start * of_b.depth_stride..], [of_b.depth_stride, of_b.line_stride]);
+        cpu_product::product([rows, columns, depths.len()], a, b, &mut sums, false);
     }
     sums
 }

@@ -2,7 +2,8 @@
 
 use testkit::{Context, Outcome, Rng, ensure};
 
-use crate::case::{Case, Inputs, Target};
+use crate::case::{Case, Inputs};
+use crate::common::Target;
 
 /// The shortest depth on tensor cores, several tiles with batches, and sliced depths.
 const SHAPES: [[usize; 4]; 4] =

@@ -1,26 +1,16 @@
 //! Lays a product out in memory, runs it, and checks it against sums in f64.
 
-use cudalane::{Buffer, Device, Stream};
-use cudalane_ops::{Gemm, Kernels};
+use cudalane::{Buffer, Stream};
+use cudalane_ops::Gemm;
 use rayon::prelude::*;
 use testkit::{Context, Rng, anyhow, ensure, gaussian, relative_error};
+
+use crate::common::Target;
 
 /// Fills all memory that must not be read or written, and C where β is 0.
 pub const POISON: f32 = f32::from_bits(0x7fc0_dead);
 /// Past this many multiply-adds, only a spread of elements is compared with the reference.
 const MOST_CHECKED: usize = 40_000_000;
-
-/// A device and the kernels to use on it.
-pub struct Target {
-    pub stream: Stream,
-    pub kernels: Kernels,
-}
-
-impl Target {
-    pub fn new(device: &Device, kernels: Kernels) -> anyhow::Result<Self> {
-        Ok(Self { stream: device.stream()?, kernels })
-    }
-}
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub enum Batching {

@@ -2,7 +2,8 @@
 
 use testkit::{Outcome, Rng, ensure};
 
-use crate::case::{Case, Target};
+use crate::case::Case;
+use crate::common::Target;
 use crate::shapes::SHAPES;
 
 pub fn every_variant(target: &Target) -> Outcome {

@@ -3,18 +3,16 @@
 mod accuracy;
 mod arguments;
 mod case;
+#[path = "../common/mod.rs"]
+mod common;
 mod layouts;
 mod resources;
 mod shapes;
 
 use std::process::ExitCode;
 
-use case::Target;
-use cudalane::Device;
-use cudalane_ops::Kernels;
-use testkit::{Need, Outcome, Suite};
-
-type Test = fn(&Target) -> Outcome;
+use common::{Test, everywhere, on_families};
+use testkit::{Need, Suite};
 
 const EVERYWHERE: &[(&str, Test)] = &[
     ("every_variant", layouts::every_variant),
@@ -35,25 +33,12 @@ const EVERYWHERE: &[(&str, Test)] = &[
     ("chained_products", resources::chained_products),
 ];
 
-/// Adds a test for each family. `Auto` only chooses between the two.
-fn on_gpu(suite: &mut Suite, name: &str, test: Test) {
-    let families: [(_, _, &[Need]); 2] =
-        [("portable", Kernels::Portable, &[]), ("hopper", Kernels::Hopper, &[Need::Hopper])];
-    for (family, kernels, needs) in families {
-        suite.on_gpu(&format!("{family}::{name}"), needs, move |gpu| {
-            test(&Target::new(gpu, kernels)?)
-        });
-    }
-}
-
 fn main() -> ExitCode {
     let mut suite = Suite::new();
     for &(name, test) in EVERYWHERE {
-        let on_cpu = move || test(&Target::new(&Device::cpu(), Kernels::Auto)?);
-        suite.test(&format!("cpu::{name}"), &[], on_cpu);
-        on_gpu(&mut suite, name, test);
+        everywhere(&mut suite, name, test);
     }
-    on_gpu(&mut suite, "past_32_bits", resources::past_32_bits);
+    on_families(&mut suite, "past_32_bits", resources::past_32_bits);
     suite.on_gpu("dry_run_matches_the_gpu", &[Need::Hopper], resources::dry_run_matches_the_gpu);
     suite.on_devices("defaults", arguments::defaults);
     suite.on_devices("refusals", arguments::refusals);

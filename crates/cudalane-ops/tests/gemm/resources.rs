@@ -1,22 +1,19 @@
 //! Workspaces, graphs, and sizes past 32 bits.
 
-use cudalane::{Device, PoolOptions, Profile, Stream};
+use cudalane::{Device, Profile, Stream};
 use cudalane_ops::{Gemm, Kernels};
 use testkit::{Outcome, Rng, anyhow, ensure, gaussian};
 
-use crate::case::{Case, POISON, Target};
+use crate::case::{Case, POISON};
+use crate::common::{self, Target};
 
 /// The most bytes that a product of dense matrices takes from its stream's pool.
 fn workspace(stream: &Stream, kernels: Kernels, shape: [usize; 4]) -> anyhow::Result<usize> {
     let [m, n, k, batches] = shape;
     let (a, b) = (stream.zeros::<f32>(batches * m * k)?, stream.zeros(batches * k * n)?);
     let mut c = stream.zeros(batches * m * n)?;
-    let pool = stream.device().create_pool(PoolOptions::new())?;
     let gemm = Gemm::new(m, n, k).batches(batches).kernels(kernels);
-    gemm.run(&stream.with_pool(&pool)?, &a, &b, &mut c)?;
-    let statistics = pool.statistics()?;
-    ensure!(statistics.used == 0, "{shape:?} kept {} bytes", statistics.used);
-    Ok(statistics.peak_used)
+    common::workspace(stream, |stream| gemm.run(stream, &a, &b, &mut c))
 }
 
 pub fn workspace_is_bounded() -> Outcome {
