@@ -6,6 +6,7 @@
 #![warn(missing_debug_implementations)]
 
 mod attention;
+mod conv;
 mod cpu_product;
 mod float;
 mod gemm;
@@ -13,6 +14,7 @@ mod kernels;
 pub mod ntt;
 
 pub use attention::Attention;
+pub use conv::{BatchNorm, Conv, ConvWeights, PreparedConv};
 pub use float::Float;
 pub use gemm::Gemm;
 pub use kernels::{Kernels, precompile};

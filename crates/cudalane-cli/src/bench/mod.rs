@@ -1,6 +1,7 @@
 //! `cudalane bench`: each suite checks its results, then times them beside their peers.
 
 mod attention;
+mod conv;
 mod data;
 mod gemm;
 mod harness;
@@ -38,6 +39,8 @@ const SUITES: &[Suite] = &[
     Suite { name: "attention-shapes", run: attention::run_shapes, default: false },
     Suite { name: "ntt", run: ntt::run, default: true },
     Suite { name: "ntt-shapes", run: ntt::run_shapes, default: false },
+    Suite { name: "conv", run: conv::run, default: true },
+    Suite { name: "conv-shapes", run: conv::run_shapes, default: false },
 ];
 
 #[derive(Args)]

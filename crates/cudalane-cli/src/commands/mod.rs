@@ -1,6 +1,7 @@
 //! The subcommands.
 
 mod attention;
+mod conv;
 mod gemm;
 mod info;
 mod ntt;
@@ -24,6 +25,8 @@ pub enum Command {
     Ntt(ntt::NttOptions),
     /// Evaluate polynomials on a larger coset: their low-degree extension
     Lde(ntt::LdeOptions),
+    /// Convolve images with filters, then apply a batch norm and ReLU
+    Conv(conv::Options),
     /// Check each kernel's result, then time it beside its peer
     Bench(bench::Options),
     /// Build every built-in kernel into a folder, for a host without NVRTC
@@ -40,6 +43,7 @@ impl Command {
             Self::Attention(options) => options.run(device),
             Self::Ntt(options) => options.run(device),
             Self::Lde(options) => options.run(device),
+            Self::Conv(options) => options.run(device),
             Self::Bench(options) => options.run(device),
             Self::Precompile(options) => options.run(),
             Self::Completions { shell } => {

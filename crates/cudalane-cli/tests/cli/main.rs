@@ -1,6 +1,7 @@
 //! Runs the `cudalane` binary as a user would.
 
 mod attention;
+mod conv;
 mod gemm;
 mod general;
 mod ntt;
@@ -9,6 +10,7 @@ mod support;
 fn main() -> std::process::ExitCode {
     let mut suite = testkit::Suite::new();
     attention::add(&mut suite);
+    conv::add(&mut suite);
     gemm::add(&mut suite);
     general::add(&mut suite);
     ntt::add(&mut suite);

@@ -16,6 +16,7 @@ fn units() -> Vec<Unit> {
     units.extend(crate::attention::units());
     units.extend(crate::gemm::units().cloned());
     units.extend(crate::ntt::units());
+    units.extend(crate::conv::units().cloned());
     units
 }
 

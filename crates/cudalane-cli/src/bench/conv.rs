@@ -1,0 +1,217 @@
+//! Convolution + batch norm + ReLU beside PyTorch, which runs cuDNN.
+
+use std::fmt;
+
+use anyhow::Result;
+use cudalane_ops::{BatchNorm, Conv, ConvWeights, Kernels};
+use fastrand::Rng;
+use rayon::prelude::*;
+
+use super::data::gaussian;
+use super::samples::{Stretches, Values, log_uniform};
+use super::{Bench, Measurement};
+
+const PEER: &str = "torch/conv.py";
+/// Results are checked in this many stretches of the output, each this long.
+const STRETCHES: usize = 64;
+const STRETCH: usize = 16;
+/// The relative error that is always allowed. Twice the f32 peer's is allowed too.
+const ERROR_LIMIT: f64 = 1e-6;
+const EPSILON: f32 = 1e-5;
+
+/// Layers of ResNet-50: input and output channels, the sides of the image and filter, and stride.
+const LAYERS: [[usize; 5]; 7] = [
+    [3, 64, 224, 7, 2],
+    [64, 64, 56, 3, 1],
+    [128, 128, 28, 3, 1],
+    [256, 256, 14, 3, 1],
+    [512, 512, 7, 3, 1],
+    [64, 256, 56, 1, 1],
+    [1024, 256, 14, 1, 1],
+];
+
+/// Its padding keeps the size of the image, but for the stride.
+#[derive(Clone, Copy)]
+struct Case {
+    input: [usize; 4],
+    filters: [usize; 4],
+    stride: usize,
+    dilation: usize,
+    kernels: Kernels,
+}
+
+impl Case {
+    fn layer(batch: usize, [inputs, outputs, side, filter, stride]: [usize; 5]) -> Self {
+        let (input, filters) = ([batch, inputs, side, side], [outputs, inputs, filter, filter]);
+        Self { input, filters, stride, dilation: 1, kernels: Kernels::Auto }
+    }
+
+    fn groups(&self) -> usize {
+        self.input[1] / self.filters[1]
+    }
+
+    fn padding(&self) -> [usize; 2] {
+        [2, 3].map(|axis| self.filters[axis] / 2 * self.dilation)
+    }
+
+    fn conv(&self) -> Conv {
+        let conv = Conv::new(self.filters).stride([self.stride; 2]).dilation([self.dilation; 2]);
+        conv.padding(self.padding()).groups(self.groups()).relu(true).kernels(self.kernels)
+    }
+
+    fn depth(&self) -> usize {
+        self.filters[1..].iter().product()
+    }
+
+    /// The name by which the peer knows the layer.
+    fn sizes(&self) -> String {
+        let [input, filters] =
+            [self.input, self.filters].map(|shape| shape.map(|size| size.to_string()).join("x"));
+        let (Self { stride, dilation, .. }, [down, across]) = (self, self.padding());
+        format!("{input} {filters} s{stride} p{down},{across} d{dilation} g{}", self.groups())
+    }
+}
+
+impl fmt::Display for Case {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let family = if self.kernels == Kernels::Portable { " portable" } else { "" };
+        write!(f, "{}{family}", self.sizes())
+    }
+}
+
+pub fn run(bench: &mut Bench) -> Result<()> {
+    let batch = if bench.is_gpu() { 32 } else { 1 };
+    let mut cases = LAYERS.map(|layer| Case::layer(batch, layer)).to_vec();
+    if bench.is_gpu() {
+        cases.extend(LAYERS.map(|l| Case { kernels: Kernels::Portable, ..Case::layer(batch, l) }));
+    }
+    compare(bench, cases, &[])
+}
+
+/// Seeded dense, grouped and depthwise layers of odd sizes, and two benchmark layers at ten times
+/// the batch.
+pub fn run_shapes(bench: &mut Bench) -> Result<()> {
+    let (count, batch, most_elements, most_products) = match bench.is_gpu() {
+        true => (80, 320, 30_000_000, 10_000_000_000),
+        false => (20, 10, 1_000_000, 100_000_000),
+    };
+    let mut rng = Rng::with_seed(1);
+    let draw = || {
+        let mut up_to = |most| log_uniform(&mut rng, (1.0, most));
+        let (groups, inputs, outputs) = match up_to(8.0) {
+            1 => (up_to(1024.0), 1, up_to(3.0)),
+            2 => (up_to(64.0), up_to(32.0), up_to(32.0)),
+            _ => (1, up_to(2048.0), up_to(2048.0)),
+        };
+        let (batch, side, filter) = (up_to(256.0), up_to(512.0), 2 * up_to(5.0) - 1);
+        let ([height, width], [rows, columns]) = match up_to(10.0) {
+            1 => ([1, up_to(100_000.0)], [1, up_to(200.0)]),
+            2 => ([up_to(4096.0), up_to(8.0)], [up_to(12.0), up_to(4.0)]),
+            _ => ([side; 2], [filter; 2]),
+        };
+        Case {
+            input: [batch, groups * inputs, height, width],
+            filters: [groups * outputs, inputs, rows, columns],
+            stride: up_to(3.0),
+            dilation: up_to(2.4).pow(2),
+            kernels: Kernels::Auto,
+        }
+    };
+    let drawn = std::iter::repeat_with(draw).filter(|case| {
+        let count = |shape: [usize; 4]| shape.into_iter().product::<usize>();
+        let outputs = case.conv().output_shape(case.input).map_or(usize::MAX, count);
+        outputs.max(count(case.input)).max(count(case.filters)) <= most_elements
+            && outputs >= STRETCH
+            && outputs * case.depth() <= most_products
+    });
+    let large = [LAYERS[1], LAYERS[4]].map(|layer| Case::layer(batch, layer));
+    compare(bench, drawn.take(count).chain(large).collect(), &["--precision", "f32"])
+}
+
+fn compare(bench: &mut Bench, mut cases: Vec<Case>, peer_options: &[&str]) -> Result<()> {
+    cases.retain(|case| bench.begin(&case.to_string()));
+    if cases.is_empty() {
+        return Ok(());
+    }
+    let options = peer_options.iter().chain(&["--json"]).map(|&option| option.to_owned());
+    let peers = bench.run_peer(PEER, options.chain(cases.iter().map(Case::sizes)))?;
+    let stream = bench.stream.clone();
+    let values = [Values::new(&stream, 1)?, Values::new(&stream, 2)?];
+
+    for case in cases {
+        let name = case.to_string();
+        bench.begin(&name);
+        // The faster f32 path comes first, as the one to beat.
+        let mut peers = peers.get(&case.sizes()).cloned().unwrap_or_default();
+        let is_f32 = |peer: &Measurement| peer.name.starts_with("f32");
+        peers.sort_by(|a, b| is_f32(b).cmp(&is_f32(a)).then(a.ms.total_cmp(&b.ms)));
+
+        let data = Data::new(&case, &values)?;
+        let x = data.input.repeated(&stream, case.input.iter().product())?;
+        let filters = data.filters.repeated(&stream, case.filters.iter().product())?;
+        let upload = |row: usize| stream.upload(&data.norm[row]);
+        let (gamma, beta, mean, variance) = (upload(0)?, upload(1)?, upload(2)?, upload(3)?);
+        let norm = BatchNorm::new(&gamma, &beta, &mean, &variance).epsilon(EPSILON);
+        let layer = case.conv().prepare(&stream, ConvWeights::new(&filters).norm(norm))?;
+        let mut y = stream.zeros(data.output.iter().product())?;
+        stream.fill(&mut y, f32::NAN)?;
+        layer.run(&stream, case.input, &x, &mut y)?;
+
+        let error = data.stretches(&case).error(&stream, &y)?;
+        let theirs = peers.first().and_then(|peer| peer.error).unwrap_or(0.0);
+        bench.check(&name, error, ERROR_LIMIT.max(2.0 * theirs))?;
+        let ms = bench.time_cold(|stream| layer.run(stream, case.input, &x, &mut y))?;
+        bench.record(&name, ms, Some(error), &peers)?;
+    }
+    Ok(())
+}
+
+struct Data<'a> {
+    input: &'a Values,
+    filters: &'a Values,
+    /// γ, β, mean and variance.
+    norm: [Vec<f32>; 4],
+    output: [usize; 4],
+}
+
+impl<'a> Data<'a> {
+    fn new(case: &Case, [input, filters]: &'a [Values; 2]) -> Result<Self> {
+        let mut norm = [3, 4, 5, 6].map(|seed| gaussian(seed, case.filters[0]));
+        // A positive β keeps ReLU from clearing the whole of a small result.
+        norm[1].iter_mut().for_each(|beta| *beta = beta.abs());
+        norm[3].iter_mut().for_each(|variance| *variance = variance.abs() + 0.5);
+        Ok(Self { input, filters, norm, output: case.conv().output_shape(case.input)? })
+    }
+
+    /// One output in f64.
+    fn exact(&self, case: &Case, index: usize) -> f64 {
+        let ([_, channels, height, width], [_, inputs, rows, columns]) =
+            (self.output, case.filters);
+        let (plane, at) = (index / (height * width), [index / width % height, index % width]);
+        let (channel, first_input) =
+            (plane % channels, plane / (channels / case.groups()) * inputs);
+        let source = |axis: usize, tap: usize| {
+            let at =
+                (at[axis] * case.stride + tap * case.dilation).checked_sub(case.padding()[axis]);
+            at.filter(|&at| at < case.input[2 + axis])
+        };
+        let products = (0..case.depth()).filter_map(|tap| {
+            let (y, x) = (source(0, tap / columns % rows)?, source(1, tap % columns)?);
+            let row = (first_input + tap / (rows * columns)) * case.input[2] + y;
+            let weight = self.filters.at(channel * case.depth() + tap);
+            Some(self.input.at(row * case.input[3] + x) * weight)
+        });
+        let [gamma, beta, mean, variance] = self.norm.each_ref().map(|row| f64::from(row[channel]));
+        let normal = (products.sum::<f64>() - mean) / (variance + f64::from(EPSILON)).sqrt();
+        (gamma * normal + beta).max(0.0)
+    }
+
+    /// They include the first and the last output.
+    fn stretches(&self, case: &Case) -> Stretches {
+        let stretch = |which: usize| {
+            let start = (self.output.iter().product::<usize>() - STRETCH) * which / (STRETCHES - 1);
+            (start, (start..start + STRETCH).map(|index| self.exact(case, index)).collect())
+        };
+        Stretches((0..STRETCHES).into_par_iter().map(stretch).collect())
+    }
+}

@@ -1,0 +1,261 @@
+//! Convolution, fused with a bias, a batch norm, a residual and ReLU.
+//!
+//! [`Conv::prepare`] does all the work that depends only on the weights. [`PreparedConv`] then
+//! checks each call into a `Shape`. On a GPU, `plan` gives that to the kernel with the lowest
+//! estimated time: `tensor`, `tiled` or `direct`.
+
+mod cpu;
+mod direct;
+mod plan;
+mod problem;
+mod shape;
+mod tensor;
+mod tiled;
+mod weights;
+
+use std::marker::PhantomData;
+
+use cudalane::{Buffer, DeviceKind, Result, Stream, View, ViewMut};
+
+use self::shape::{Axis, Bank, OPERATION, Shape, check_len, elements, invalid};
+pub use self::weights::{BatchNorm, ConvWeights};
+use crate::kernels::Unit;
+use crate::{Float, Kernels};
+
+/// The layer Y = ReLU(norm(X ⋆ W + bias) + residual), where ⋆ is the cross-correlation of NCHW
+/// images with OIHW filters, as in PyTorch. Everything but ⋆ is optional.
+///
+/// Pairs of options are `[height, width]`. The result has f32 accuracy however the operands are
+/// scaled, NaN and infinity spread as in IEEE arithmetic, and the same call gives the same bits.
+///
+/// ```
+/// use cudalane::Device;
+/// use cudalane_ops::{Conv, ConvWeights};
+///
+/// let stream = Device::auto()?.stream()?;
+/// let (filters, bias) = (stream.upload(&[-1.0f32, 1.0])?, stream.upload(&[0.5f32])?);
+/// let weights = ConvWeights::new(&filters).bias(&bias);
+/// let layer = Conv::new([1, 1, 1, 2]).relu(true).prepare(&stream, weights)?;
+///
+/// let (shape, x) = ([1, 1, 1, 4], stream.upload(&[1.0f32, 4.0, 2.0, 3.0])?);
+/// let mut y = stream.zeros(layer.output_shape(shape)?.iter().product())?;
+/// layer.run(&stream, shape, &x, &mut y)?;
+/// assert_eq!(stream.download(&y)?, [3.5, 0.0, 1.5]);
+/// # Ok::<(), cudalane::Error>(())
+/// ```
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[must_use = "nothing happens until `prepare` is called"]
+pub struct Conv {
+    filters: [usize; 4],
+    stride: [usize; 2],
+    padding: [usize; 2],
+    dilation: [usize; 2],
+    groups: usize,
+    relu: bool,
+    kernels: Kernels,
+}
+
+impl Conv {
+    /// A layer whose filters are `[output channels, input channels / groups, height, width]`.
+    pub fn new(filters: [usize; 4]) -> Self {
+        Self {
+            filters,
+            stride: [1; 2],
+            padding: [0; 2],
+            dilation: [1; 2],
+            groups: 1,
+            relu: false,
+            kernels: Kernels::Auto,
+        }
+    }
+
+    /// Sets the distance from one window to the next, which is 1 by default.
+    pub fn stride(mut self, stride: [usize; 2]) -> Self {
+        self.stride = stride;
+        self
+    }
+
+    /// Adds this many zeros to both ends of each side. It may exceed the filter's size.
+    pub fn padding(mut self, padding: [usize; 2]) -> Self {
+        self.padding = padding;
+        self
+    }
+
+    /// Sets the distance from one tap of a filter to the next, which is 1 by default.
+    pub fn dilation(mut self, dilation: [usize; 2]) -> Self {
+        self.dilation = dilation;
+        self
+    }
+
+    /// Divides the input and output channels into independent groups. With one group for each
+    /// input channel, the layer is depthwise.
+    pub fn groups(mut self, groups: usize) -> Self {
+        self.groups = groups;
+        self
+    }
+
+    /// Whether negative results become zero. By default they do not.
+    pub fn relu(mut self, relu: bool) -> Self {
+        self.relu = relu;
+        self
+    }
+
+    /// Forces a family of GPU kernels. The portable kernels in any case serve the very large
+    /// filters and images that the Hopper kernel cannot index.
+    pub fn kernels(mut self, kernels: Kernels) -> Self {
+        self.kernels = kernels;
+        self
+    }
+
+    /// The shape of the output for an input of `[batch, channels, height, width]`.
+    ///
+    /// # Errors
+    /// [`InvalidInput`](cudalane::ErrorKind::InvalidInput) if the channels disagree with the
+    /// filters or the groups; a stride, a dilation or a side of the filter is zero; the filter is
+    /// larger than the padded image; or the channels, a padded side or the weights of one filter
+    /// number more than 2³⁰. [`Overflow`](cudalane::ErrorKind::Overflow) if the input or the output
+    /// does not fit in the address space.
+    pub fn output_shape(&self, input: [usize; 4]) -> Result<[usize; 4]> {
+        Ok(self.shape(input)?.output())
+    }
+
+    /// Queues the work that depends only on the weights, and returns a layer for any input shape.
+    ///
+    /// The layer has its own copy of the weights, which takes about three times their size on a
+    /// Hopper GPU. Later changes to `weights` do not reach it.
+    ///
+    /// # Errors
+    /// [`InvalidInput`](cudalane::ErrorKind::InvalidInput) if an array has the wrong length, or an
+    /// option is one that [`output_shape`](Self::output_shape) refuses for every input.
+    pub fn prepare<T: Float>(
+        &self,
+        stream: &Stream,
+        weights: ConvWeights<'_, T>,
+    ) -> Result<PreparedConv<T>> {
+        let (bank, given) = (self.bank()?, weights.filters.cast::<f32>()?);
+        check_len("filter bank", given.len(), self.filters)?;
+        let affine = weights.fold(stream, bank.channels())?;
+        // SAFETY: the copy writes all of it.
+        let mut filters = unsafe { stream.uninit(given.len())? };
+        stream.copy(given, &mut filters)?;
+        let packed = match stream.device().kind() {
+            DeviceKind::Cpu => None,
+            _ => tensor::pack(stream, &bank, given, self.kernels)?,
+        };
+        Ok(PreparedConv { conv: *self, filters, affine, packed, element: PhantomData })
+    }
+
+    fn bank(&self) -> Result<Bank> {
+        for (name, steps) in [("stride", self.stride), ("dilation", self.dilation)] {
+            if steps.contains(&0) {
+                return Err(invalid(format!("the {name} has to be at least 1, not {steps:?}")));
+            }
+        }
+        Bank::new(self.filters, self.groups)
+    }
+
+    fn shape(&self, input: [usize; 4]) -> Result<Shape> {
+        let (bank, [batch, channels, height, width]) = (self.bank()?, input);
+        let expected = bank.groups * bank.inputs;
+        if channels != expected {
+            return Err(invalid(format!(
+                "the input of shape {input:?} has {channels} channels, but filters of shape {:?} \
+                 with groups = {} need {expected}",
+                self.filters, bank.groups
+            )));
+        }
+        let axis = |name, size, i: usize| {
+            Axis::new(
+                name,
+                size,
+                bank.sides[i],
+                [self.stride[i], self.padding[i], self.dilation[i]],
+            )
+        };
+        let shape =
+            Shape { batch, bank, y: axis("height", height, 0)?, x: axis("width", width, 1)? };
+        elements("input", input)?;
+        elements("output", shape.output())?;
+        Ok(shape)
+    }
+}
+
+/// A layer with its weights, ready to run on the device that prepared it. See [`Conv`].
+#[derive(Debug)]
+pub struct PreparedConv<T: Float> {
+    conv: Conv,
+    filters: Buffer<f32>,
+    /// Each output channel's scale and shift, which stand for the bias and the norm.
+    affine: Buffer<f32>,
+    /// The filters again, split for the tensor cores.
+    packed: Option<Buffer<f32>>,
+    element: PhantomData<T>,
+}
+
+impl<T: Float> PreparedConv<T> {
+    /// The same as [`Conv::output_shape`].
+    pub fn output_shape(&self, input: [usize; 4]) -> Result<[usize; 4]> {
+        self.conv.output_shape(input)
+    }
+
+    /// Queues the layer on `stream` for an input of this `shape`, without waiting for it.
+    ///
+    /// # Errors
+    /// Those of [`Conv::output_shape`], and [`InvalidInput`](cudalane::ErrorKind::InvalidInput) if
+    /// a buffer is not exactly as long as its shape needs.
+    pub fn run<'a>(
+        &self,
+        stream: &Stream,
+        shape: [usize; 4],
+        input: impl Into<View<'a, T>>,
+        output: impl Into<ViewMut<'a, T>>,
+    ) -> Result<()> {
+        self.queue(stream, shape, input.into().cast()?, None, output.into().cast()?)
+    }
+
+    /// Like [`run`](Self::run), and adds `residual`, which has the output's shape, before the ReLU.
+    pub fn run_with_residual<'a>(
+        &self,
+        stream: &Stream,
+        shape: [usize; 4],
+        input: impl Into<View<'a, T>>,
+        residual: impl Into<View<'a, T>>,
+        output: impl Into<ViewMut<'a, T>>,
+    ) -> Result<()> {
+        let residual = Some(residual.into().cast()?);
+        self.queue(stream, shape, input.into().cast()?, residual, output.into().cast()?)
+    }
+
+    fn queue(
+        &self,
+        stream: &Stream,
+        input_shape: [usize; 4],
+        input: View<f32>,
+        residual: Option<View<f32>>,
+        mut output: ViewMut<f32>,
+    ) -> Result<()> {
+        let (shape, relu) = (self.conv.shape(input_shape)?, self.conv.relu);
+        check_len("input", input.len(), input_shape)?;
+        check_len("output", output.len(), shape.output())?;
+        residual.map_or(Ok(()), |added| check_len("residual", added.len(), shape.output()))?;
+        let (filters, affine, output) =
+            (self.filters.view(), self.affine.view(), output.view_mut());
+        if output.is_empty() {
+            Ok(())
+        } else if stream.device().kind() == DeviceKind::Cpu {
+            let operands = ((input, filters, affine, residual), output);
+            stream.compute(OPERATION, operands, move |((input, filters, affine, residual), to)| {
+                cpu::convolve(&cpu::Operands { shape, input, filters, affine, residual, relu }, to);
+                Ok(())
+            })
+        } else {
+            let call = plan::Call { stream, shape, input, filters, affine, residual, output, relu };
+            plan::run(call, self.packed.as_ref().map(Buffer::view), self.conv.kernels)
+        }
+    }
+}
+
+/// Every compilation that a convolution can need.
+pub(crate) fn units() -> impl Iterator<Item = &'static Unit> {
+    direct::units().chain(tiled::units()).chain(tensor::units()).chain([&weights::FOLD])
+}

@@ -1,0 +1,101 @@
+//! A layer's parameters, and the folding of its bias and batch norm into a scale and a shift.
+
+use cudalane::{Buffer, DeviceKind, Grid, Result, Stream, View};
+
+use super::cpu;
+use super::shape::{OPERATION, invalid};
+use crate::Float;
+use crate::kernels::{self, Unit, files};
+
+pub(super) static FOLD: Unit = Unit::portable("conv-fold", files!["fold.cu"]);
+
+/// Batch normalisation for inference: γ·(x − mean) / √(variance + ε) + β.
+#[derive(Clone, Copy, Debug)]
+#[must_use]
+pub struct BatchNorm<'a, T: Float> {
+    arrays: [View<'a, T>; 4],
+    epsilon: f32,
+}
+
+impl<'a, T: Float> BatchNorm<'a, T> {
+    /// Each array has one element for each output channel.
+    pub fn new(
+        gamma: impl Into<View<'a, T>>,
+        beta: impl Into<View<'a, T>>,
+        mean: impl Into<View<'a, T>>,
+        variance: impl Into<View<'a, T>>,
+    ) -> Self {
+        Self { arrays: [gamma.into(), beta.into(), mean.into(), variance.into()], epsilon: 1e-5 }
+    }
+
+    /// Sets ε, which is 1e-5 by default. It has to be finite and not negative.
+    pub fn epsilon(mut self, epsilon: f32) -> Self {
+        self.epsilon = epsilon;
+        self
+    }
+}
+
+/// The parameters of one layer, for [`Conv::prepare`](super::Conv::prepare).
+#[derive(Clone, Copy, Debug)]
+#[must_use]
+pub struct ConvWeights<'a, T: Float> {
+    pub(super) filters: View<'a, T>,
+    bias: Option<View<'a, T>>,
+    norm: Option<BatchNorm<'a, T>>,
+}
+
+impl<'a, T: Float> ConvWeights<'a, T> {
+    /// OIHW filters, with no bias and no batch norm.
+    pub fn new(filters: impl Into<View<'a, T>>) -> Self {
+        Self { filters: filters.into(), bias: None, norm: None }
+    }
+
+    /// Adds a bias, with one element for each output channel.
+    pub fn bias(mut self, bias: impl Into<View<'a, T>>) -> Self {
+        self.bias = Some(bias.into());
+        self
+    }
+
+    /// Adds a batch norm, which follows the bias.
+    pub fn norm(mut self, norm: BatchNorm<'a, T>) -> Self {
+        self.norm = Some(norm);
+        self
+    }
+
+    /// Checks the bias and the norm, and queues their folding into a pair for each channel.
+    pub(super) fn fold(&self, stream: &Stream, channels: usize) -> Result<Buffer<f32>> {
+        let checked = |name: &str, array: Option<View<'a, T>>| match array {
+            Some(array) if array.len() != channels => Err(invalid(format!(
+                "{name} has {} elements, but there are {channels} output channels",
+                array.len()
+            ))),
+            _ => array.map(View::cast::<f32>).transpose(),
+        };
+        let of_norm = |name, index: usize| checked(name, self.norm.map(|norm| norm.arrays[index]));
+        let bias = checked("the bias", self.bias)?;
+        let (gamma, beta) = (of_norm("gamma", 0)?, of_norm("beta", 1)?);
+        let (mean, variance) = (of_norm("the mean", 2)?, of_norm("the variance", 3)?);
+        let epsilon = self.norm.map_or(0.0, |norm| norm.epsilon);
+        if !(epsilon.is_finite() && epsilon >= 0.0) {
+            return Err(invalid(format!(
+                "epsilon has to be finite and not negative, not {epsilon}"
+            )));
+        }
+
+        let mut affine = stream.zeros(2 * channels)?;
+        if stream.device().kind() == DeviceKind::Cpu {
+            let norm: Vec<_> = [gamma, beta, mean, variance].into_iter().flatten().collect();
+            stream.compute(OPERATION, (bias, norm, &mut affine), move |(bias, norm, affine)| {
+                cpu::fold(bias, norm.try_into().ok(), epsilon, affine);
+                Ok(())
+            })?;
+        } else {
+            let kernel = kernels::load(stream.device(), &FOLD, "conv_fold")?;
+            let arguments =
+                (bias, gamma, beta, mean, variance, &mut affine, epsilon, channels as u32);
+            // SAFETY: each array that is there has an element for each channel, and `affine` two.
+            unsafe { stream.launch(&kernel, Grid::cover(channels), arguments)? };
+        }
+        Ok(affine)
+    }
+}

@@ -1,0 +1,129 @@
+//! Badly scaled, biased and non-finite data.
+
+use testkit::{Outcome, Rng, ensure};
+
+use crate::case::{Case, Data};
+use crate::common::Target;
+use crate::shapes::assorted;
+
+/// Checks the assorted cases, bare and fused, on Gaussian data that `change` has altered.
+fn check_changed(target: &Target, change: impl Fn(&Case, &mut Data, &mut Rng)) -> Outcome {
+    let mut rng = Rng::with_seed(10);
+    for case in assorted().into_iter().flat_map(|case| [case, case.fused()]) {
+        let mut data = case.gaussian(&mut rng);
+        change(&case, &mut data, &mut rng);
+        case.check(target, &data)?;
+    }
+    Ok(())
+}
+
+fn scale(values: &mut [f32], exponent: i32) {
+    values.iter_mut().for_each(|value| *value *= 2f32.powi(exponent));
+}
+
+/// Scales each input channel by a power of two, and its weights by the reciprocal.
+fn scale_channels(case: &Case, data: &mut Data, exponents: &[i32]) {
+    let [channels, inputs, height, width] = case.filters;
+    let planes = data.input.chunks_mut(case.input[2] * case.input[3]);
+    planes.zip(exponents.iter().cycle()).for_each(|(plane, &exponent)| scale(plane, exponent));
+    for (index, taps) in data.filters.chunks_mut(height * width).enumerate() {
+        let group = index / inputs / (channels / case.groups);
+        scale(taps, -exponents[group * inputs + index % inputs]);
+    }
+}
+
+pub fn reciprocal_scales(target: &Target) -> Outcome {
+    [-90, -40, 40, 90].into_iter().try_for_each(|exponent| {
+        check_changed(target, |case, data, _| {
+            scale_channels(case, data, &vec![exponent; case.input[1]])
+        })
+    })
+}
+
+pub fn reciprocal_scales_by_channel(target: &Target) -> Outcome {
+    let draws: [fn(&mut Rng) -> i32; 2] =
+        [|r| r.i32(-40..=40), |r| if r.bool() { 40 } else { -40 }];
+    draws.into_iter().try_for_each(|draw| {
+        check_changed(target, |case, data, rng| {
+            let exponents: Vec<_> = (0..case.input[1]).map(|_| draw(rng)).collect();
+            scale_channels(case, data, &exponents)
+        })
+    })
+}
+
+/// Each filter is scaled, and the norm takes the scale out again.
+pub fn scaled_filters(target: &Target) -> Outcome {
+    check_changed(target, |case, data, rng| {
+        for (channel, filter) in data.filters.chunks_mut(case.depth()).enumerate() {
+            let (exponent, one) = (rng.i32(-40..=40), channel..channel + 1);
+            scale(filter, exponent);
+            scale(&mut data.bias[one.clone()], exponent);
+            scale(&mut data.norm[2][one.clone()], exponent);
+            scale(&mut data.norm[0][one], -exponent);
+        }
+    })
+}
+
+/// A bright image, or a bright pixel, takes no accuracy from the others.
+pub fn outliers(target: &Target) -> Outcome {
+    check_changed(target, |case, data, rng| {
+        let image = data.input.len() / case.input[0];
+        scale(&mut data.input[..image], -30);
+        let index = rng.usize(..data.input.len());
+        data.input[index] = 1e12;
+    })
+}
+
+/// With no cancellation, errors that always round the same way add up.
+pub fn same_sign(target: &Target) -> Outcome {
+    let mut rng = Rng::with_seed(11);
+    let deep = [
+        Case::new([16, 2048, 7, 7], 64, [3, 3]),
+        Case::new([1, 2, 70, 70], 2, [61, 61]).grouped(2),
+    ];
+    for case in assorted().into_iter().chain(deep) {
+        let mut data = case.gaussian(&mut rng);
+        data.input.iter_mut().chain(&mut data.filters).for_each(|value| *value = 1.0 + rng.f32());
+        case.check(target, &data)?;
+    }
+    Ok(())
+}
+
+/// Sums of small integers are exact in f32, in any order.
+pub fn integers_are_exact(target: &Target) -> Outcome {
+    let mut rng = Rng::with_seed(12);
+    for case in assorted() {
+        let mut data = case.gaussian(&mut rng);
+        data.input.iter_mut().for_each(|value| *value = f32::from(rng.i16(-4000..4000)));
+        data.filters.iter_mut().for_each(|value| *value = f32::from(rng.i8(-2..=2)));
+        let result = case.run(&target.stream, &case.prepare(target, &data)?, &data)?;
+        let exact = |(index, &value)| f64::from(value) == case.correlate(&data, index).0;
+        ensure!(result.iter().enumerate().all(exact), "{case:?} is not exact");
+    }
+    Ok(())
+}
+
+/// They reach exactly the outputs that the formula gives them to, through ReLU too.
+pub fn nan_and_infinity(target: &Target) -> Outcome {
+    [f32::NAN, f32::INFINITY, f32::NEG_INFINITY].into_iter().try_for_each(|special| {
+        check_changed(target, |_, data, rng| {
+            let last = data.input.len() - 1;
+            for index in [0, rng.usize(..last), last] {
+                data.input[index] = special;
+            }
+        })?;
+        check_changed(target, |_, data, rng| {
+            let index = rng.usize(..data.filters.len());
+            data.filters[index] = special;
+        })
+    })
+}
+
+/// The largest f32 rounds up to infinity in any shorter format.
+pub fn largest_values(target: &Target) -> Outcome {
+    check_changed(target, |_, data, rng| {
+        let index = rng.usize(..data.input.len());
+        data.input[index] = f32::MAX;
+        scale(&mut data.filters, -60);
+    })
+}

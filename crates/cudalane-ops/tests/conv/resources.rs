@@ -1,0 +1,140 @@
+//! Memory, graphs, chains of layers and very large arrays.
+
+use cudalane::{Device, Profile, Stream};
+use cudalane_ops::{ConvWeights, Kernels};
+use testkit::{Outcome, Rng, anyhow::Result, ensure, gaussian};
+
+use crate::case::{Case, POISON};
+use crate::common::{Target, workspace};
+use crate::shapes::assorted;
+
+/// The bytes that a layer keeps, and those of a call's workspace, in a dry run.
+fn planned_on(profile: Profile, case: &Case, kernels: Kernels) -> Result<[usize; 2]> {
+    let stream = Device::dry_run(profile).stream()?;
+    let total = || stream.device().usage().map_or(0, |usage| usage.total_bytes);
+    let zeros = |shape: [usize; 4]| stream.zeros::<f32>(shape.iter().product());
+    let (x, filters, mut y) = (zeros(case.input)?, zeros(case.filters)?, zeros(case.output())?);
+    let before = total();
+    let layer = case.conv(kernels).prepare(&stream, ConvWeights::new(&filters))?;
+    let prepared = total();
+    layer.run(&stream, case.input, &x, &mut y)?;
+    Ok([prepared - before, total() - prepared])
+}
+
+/// A dry run counts the prepared filters and the slices, and nothing grows with the input.
+pub fn memory_is_bounded() -> Outcome {
+    let planned = |case: &Case, kernels| planned_on(Profile::h100(), case, kernels);
+    let small = Case::new([1, 512, 7, 7], 512, [3, 3]);
+    let (filters, affine) = (512 * 512 * 9 * 4, 512 * 8);
+    assert_eq!(planned(&small, Kernels::Auto)?, [3 * filters + affine, 0]);
+    let [kept, slices] = planned(&small, Kernels::Portable)?;
+    assert_eq!(kept, filters + affine);
+    assert!((2 * 4 * small.outputs()..=18 << 20).contains(&slices), "{slices}");
+
+    let depthwise = Case::new([8, 512, 56, 56], 512, [3, 3]).grouped(512);
+    assert_eq!(planned(&depthwise, Kernels::Auto)?, [512 * 9 * 4 + affine, 0]);
+    for kernels in [Kernels::Auto, Kernels::Portable] {
+        assert_eq!(planned(&Case::new([256, 64, 500, 500], 64, [7, 7]), kernels)?[1], 0);
+    }
+    Ok(())
+}
+
+pub fn workspace_is_as_planned(target: &Target) -> Outcome {
+    let (stream, mut rng) = (&target.stream, Rng::with_seed(15));
+    for case in assorted() {
+        let data = case.gaussian(&mut rng);
+        let (layer, x) = (case.prepare(target, &data)?, stream.upload(&data.input)?);
+        let mut y = stream.zeros(case.outputs())?;
+        let used = workspace(stream, |stream| layer.run(stream, case.input, &x, &mut y))?;
+        let [_, planned] = planned_on(Profile::of(stream.device())?, &case, target.kernels)?;
+        ensure!(used == planned, "{case:?} took {used} bytes, and its dry run {planned}");
+    }
+    Ok(())
+}
+
+pub fn replays_in_a_graph(target: &Target) -> Outcome {
+    let (stream, mut rng) = (&target.stream, Rng::with_seed(13));
+    for case in assorted() {
+        let mut data = case.gaussian(&mut rng);
+        let (mut x, filters) = (stream.upload(&data.input)?, stream.upload(&data.filters)?);
+        let mut y = stream.zeros(case.outputs())?;
+        let graph = stream.device().capture(|stream| {
+            let layer = case.conv(target.kernels).prepare(stream, ConvWeights::new(&filters))?;
+            layer.run(stream, case.input, &x, &mut y)
+        })?;
+        drop(filters);
+        for _ in 0..2 {
+            data.input = gaussian(&mut rng, x.len());
+            stream.upload_into(&data.input, &mut x)?;
+            stream.fill(&mut y, POISON)?;
+            stream.replay(&graph)?;
+            case.verify(&stream.download(&y)?, &data)?;
+        }
+    }
+    Ok(())
+}
+
+/// Kernels start before their predecessors end, and must still see all that those wrote.
+pub fn chained_layers(target: &Target) -> Outcome {
+    let (stream, mut rng) = (&target.stream, Rng::with_seed(14));
+    let cases = [
+        Case::new([4, 48, 28, 28], 48, [3, 3]),
+        Case::new([1, 128, 7, 7], 128, [3, 3]),
+        Case::new([4, 32, 28, 28], 32, [3, 3]).grouped(32),
+    ];
+    for case in cases {
+        let mut data = case.gaussian(&mut rng);
+        data.filters.iter_mut().for_each(|weight| *weight /= (case.depth() as f32).sqrt());
+        let layer = case.prepare(target, &data)?;
+        let chain = |between: fn(&Stream) -> cudalane::Result<()>| {
+            let (mut x, mut y) = (stream.upload(&data.input)?, stream.zeros(case.outputs())?);
+            for _ in 0..12 {
+                layer.run(stream, case.input, &x, &mut y)?;
+                between(stream)?;
+                (x, y) = (y, x);
+            }
+            stream.download(&x)
+        };
+        ensure!(chain(|_| Ok(()))? == chain(Stream::synchronize)?, "{case:?} raced");
+    }
+    Ok(())
+}
+
+/// Inputs and outputs of more than 2^31 elements: in many images, and in one plane.
+pub fn past_32_bits(target: &Target) -> Outcome {
+    let stream = &target.stream;
+    let cases = [
+        Case::new([1100, 32, 250, 250], 32, [3, 3]),
+        Case::new([1100, 32, 250, 250], 32, [3, 3]).grouped(32),
+        Case::new([1, 1, 46_400, 46_401], 1, [3, 3]),
+        Case::new([1, 36, 8000, 8000], 36, [1, 3]),
+    ];
+    for case in cases {
+        let [_, _, height, width] = case.input;
+        let [channels, inputs, rows, columns] = case.filters;
+        let len = case.outputs();
+        let (mut x, mut y) = (stream.zeros::<f32>(len)?, stream.zeros::<f32>(len)?);
+        stream.fill(&mut x, 1.0)?;
+        stream.fill(x.slice_mut(len - 1..)?, 100.0)?;
+        stream.fill(&mut y, POISON)?;
+        let filters = stream.upload(&vec![1.0f32; channels * case.depth()])?;
+        let layer = case.conv(target.kernels).prepare(stream, ConvWeights::new(&filters))?;
+        layer.run(stream, case.input, &x, &mut y)?;
+
+        let near_the_end = [len - 1, len - 2, len - 3, len - 1 - width, len - 1 - 2 * width];
+        for index in (0..len).step_by(len / 61).chain(near_the_end) {
+            let (row, column) = (index / width % height, index % width);
+            let inside = |at: usize, side: usize, taps: usize| {
+                (at + taps / 2).min(side - 1) - at.saturating_sub(taps / 2) + 1
+            };
+            let sees_the_last = index >= len - channels / case.groups * height * width
+                && row + rows / 2 + 1 >= height
+                && column + columns / 2 + 1 >= width;
+            let ones = inputs * inside(row, height, rows) * inside(column, width, columns);
+            let expected = (ones + if sees_the_last { 99 } else { 0 }) as f32;
+            let actual = stream.download(y.slice(index..=index)?)?[0];
+            ensure!(actual == expected, "{case:?}: output {index} is {actual}, not {expected}");
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,164 @@
+//! Shapes, options and alignments.
+
+use testkit::{Outcome, Rng, ensure};
+
+use crate::case::Case;
+use crate::common::Target;
+
+pub fn check_all(target: &Target, seed: u64, cases: impl IntoIterator<Item = Case>) -> Outcome {
+    let mut rng = Rng::with_seed(seed);
+    cases.into_iter().try_for_each(|case| case.check(target, &case.gaussian(&mut rng)))
+}
+
+/// Small cases that between them take the direct, the tiled and the sliced paths.
+pub fn assorted() -> [Case; 5] {
+    [
+        Case::new([2, 24, 14, 14], 72, [3, 3]),
+        Case::new([1, 200, 7, 7], 40, [3, 3]),
+        Case::new([3, 12, 19, 16], 12, [3, 3]).grouped(12),
+        Case::new([2, 3, 33, 31], 20, [7, 7]).strided(2),
+        Case::new([2, 96, 10, 10], 48, [1, 1]).grouped(2),
+    ]
+}
+
+/// Layers large enough that, on an H100, each variant of each kernel is the choice for one.
+pub fn large_layers(target: &Target) -> Outcome {
+    let cases = [
+        Case::new([4, 3, 224, 224], 64, [7, 7]).strided(2),
+        Case::new([13, 16, 56, 56], 64, [3, 3]),
+        Case::new([32, 64, 28, 28], 128, [3, 3]),
+        Case::new([32, 128, 14, 14], 256, [3, 3]),
+        Case::new([32, 288, 7, 7], 512, [3, 3]),
+        Case::new([40, 136, 28, 27], 64, [3, 3]),
+        Case::new([9, 64, 56, 55], 120, [1, 1]),
+        Case::new([1, 512, 7, 7], 512, [3, 3]),
+        Case::new([32, 512, 1, 1], 1000, [1, 1]),
+        Case::new([8, 64, 60, 60], 12, [3, 3]),
+        Case::new([8, 768, 14, 14], 768, [3, 3]).grouped(32),
+        Case::new([8, 64, 56, 56], 64, [3, 3]).grouped(16),
+        Case::new([8, 96, 56, 56], 96, [5, 5]).grouped(96).strided(2),
+        Case::new([16, 64, 1, 2000], 64, [1, 31]).grouped(64),
+        Case::new([16, 64, 1, 2000], 64, [1, 5]).grouped(16),
+    ];
+    check_all(target, 1, cases.map(Case::fused))
+}
+
+pub fn every_fusion(target: &Target) -> Outcome {
+    let cases = assorted().into_iter().take(3).flat_map(|case| {
+        (0..16).map(move |bits| {
+            let [bias, norm, residual, relu] = [1, 2, 4, 8].map(|bit| bits & bit != 0);
+            Case { bias, norm, residual, relu, ..case }
+        })
+    });
+    check_all(target, 2, cases)
+}
+
+/// Each array in turn as `buffer[1..]`, and then all of them.
+pub fn misaligned(target: &Target) -> Outcome {
+    let offsets = [[1, 0, 0, 0], [0, 1, 0, 0], [0, 0, 1, 0], [0, 0, 0, 1], [1; 4], [3, 2, 2, 1]];
+    let shifted = |case: Case| offsets.map(|offsets| Case { offsets, ..case.fused() });
+    check_all(target, 3, assorted().into_iter().flat_map(shifted))
+}
+
+pub fn seeded_shapes(target: &Target) -> Outcome {
+    let mut rng = Rng::with_seed(4);
+    let mut draw = || {
+        let mut pick = |choices: &[usize]| choices[rng.usize(..choices.len())];
+        let groups = pick(&[1, 1, 1, 2, 3, 7]);
+        let (inputs, outputs) =
+            (pick(&[1, 1, 2, 3, 8, 17, 37]), pick(&[1, 1, 3, 4, 9, 33, 70, 131]));
+        let sides = [(); 2].map(|()| pick(&[1, 1, 2, 3, 3, 4, 5, 8]));
+        let dilation = [(); 2].map(|()| pick(&[1, 1, 1, 2, 3]));
+        let padding = [(); 2].map(|()| pick(&[0, 0, 1, 2, 3, 9]));
+        let [height, width] = [0, 1].map(|i| {
+            let least = (dilation[i] * (sides[i] - 1) + 1).saturating_sub(2 * padding[i]);
+            least.max(1) + pick(&[0, 1, 4, 11, 23, 40])
+        });
+        let input = [pick(&[1, 2, 5]), groups * inputs, height, width];
+        let stride = [(); 2].map(|()| pick(&[1, 1, 1, 2, 3, 5]));
+        let [bias, norm, residual, relu] = [(); 4].map(|()| rng.bool());
+        let offsets = [(); 4].map(|()| rng.usize(..2));
+        let plain = Case::new(input, groups * outputs, sides).grouped(groups);
+        Case { stride, padding, dilation, bias, norm, residual, relu, offsets, ..plain }
+    };
+    check_all(target, 5, (0..160).map(|_| draw()))
+}
+
+pub fn edges_of_tiles(target: &Target) -> Outcome {
+    let pixels =
+        [1, 63, 65, 127, 128, 129, 193].map(|width| Case::new([1, 9, 1, width], 20, [1, 3]));
+    let channels = [7, 8, 16, 17, 63, 65, 128, 129].map(|c| Case::new([2, 9, 9, 8], c, [3, 3]));
+    let depths = [1, 15, 16, 31, 32, 33, 255, 257, 1153, 2305, 9217, 18_465]
+        .map(|depth| Case::new([2, depth, 3, 4], 20, [1, 1]));
+    check_all(target, 6, pixels.into_iter().chain(channels).chain(depths))
+}
+
+pub fn extreme_windows(target: &Target) -> Outcome {
+    let small = Case::new([2, 5, 6, 7], 18, [3, 3]).fused();
+    let cases = [
+        // Most windows, and then all of them, see only padding.
+        Case { padding: [20, 11], ..small },
+        Case { padding: [50, 50], stride: [70, 70], ..small },
+        // Steps that are never taken.
+        Case { stride: [usize::MAX; 2], ..small },
+        Case { dilation: [usize::MAX, 2], ..Case::new([2, 5, 6, 7], 18, [1, 3]) },
+        // The padded sides are at the limit, and only the middle window's middle tap is inside.
+        Case {
+            padding: [(1 << 29) - 4; 2],
+            stride: [1 << 28; 2],
+            dilation: [(1 << 28) - 1; 2],
+            ..small
+        },
+        Case { padding: [300, 0], dilation: [299, 1], ..small },
+        // The filter is the whole image.
+        Case { padding: [0; 2], ..Case::new([3, 4, 28, 28], 20, [28, 28]) },
+        // On each side of the largest filters that the Hopper kernel takes.
+        Case::new([1, 1, 3, 4], 8, [127, 127]),
+        Case::new([1, 1, 3, 4], 8, [128, 127]),
+        Case::new([1, 1, 1, 20], 8, [1, 8191]),
+        Case::new([1, 1, 20, 1], 8, [8192, 1]),
+        Case::new([2, 4, 40, 20], 4, [31, 31]).grouped(4),
+        Case {
+            dilation: [3, 2],
+            stride: [2, 1],
+            ..Case::new([16, 32, 90, 20], 32, [5, 3]).grouped(32)
+        },
+    ];
+    check_all(target, 7, cases)
+}
+
+pub fn zero_sizes(target: &Target) -> Outcome {
+    let cases = [
+        Case::new([0, 3, 5, 5], 4, [3, 3]),
+        Case::new([2, 3, 5, 5], 0, [3, 3]),
+        Case::new([2, 0, 5, 5], 4, [3, 3]),
+        Case::new([2, 0, 50, 50], 64, [3, 3]).grouped(2),
+        Case { padding: [2, 1], ..Case::new([2, 8, 0, 5], 20, [3, 3]) },
+        Case { padding: [9, 9], ..Case::new([2, 1, 5, 0], 1, [3, 3]) },
+    ];
+    check_all(target, 8, cases.into_iter().flat_map(|case| [case, case.fused()]))
+}
+
+/// One preparation serves any input shape, and each call gives the same bits every time.
+pub fn prepared_once(target: &Target) -> Outcome {
+    let mut rng = Rng::with_seed(9);
+    for first in assorted().map(Case::fused) {
+        let weights = first.gaussian(&mut rng);
+        let layer = first.prepare(target, &weights)?;
+        let [_, channels, height, width] = first.input;
+        for input in [first.input, [1, channels, 4, 5], [9, channels, height + 3, width]] {
+            let case = Case { input, ..first };
+            let fresh = case.gaussian(&mut rng);
+            let mut data = weights.clone();
+            (data.input, data.residual) = (fresh.input, fresh.residual);
+            let result = case.run(&target.stream, &layer, &data)?;
+            case.verify(&result, &data)?;
+            for _ in 0..2 {
+                let again = case.run(&target.stream, &layer, &data)?;
+                let same = again.iter().zip(&result).all(|(a, b)| a.to_bits() == b.to_bits());
+                ensure!(same, "{case:?} changed from one run to the next");
+            }
+        }
+    }
+    Ok(())
+}
