@@ -25,13 +25,3 @@ __device__ __forceinline__ void copy_bulk(u32 destination, const void* source, u
       "l"(source), "r"(bytes), "r"(shared_address(&barrier))
       : "memory");
 }
-
-// As copy_bulk, to the same place and barrier in each block of the cluster with a bit in `ranks`.
-__device__ __forceinline__ void copy_bulk_multicast(u32 destination, const void* source, u32 bytes,
-                                                    Mbarrier& barrier, unsigned short ranks) {
-  asm volatile(
-      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster "
-      "[%0], [%1], %2, [%3], %4;" ::"r"(destination),
-      "l"(source), "r"(bytes), "r"(shared_address(&barrier)), "h"(ranks)
-      : "memory");
-}

@@ -76,13 +76,6 @@ struct Mbarrier {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
   }
 
-  // Arrives at this barrier's twin in block `rank` of the cluster.
-  __device__ __forceinline__ void arrive_at_peer(u32 rank) {
-    asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(
-                     peer_address(shared_address(this), rank))
-                 : "memory");
-  }
-
   // Arrives, and announces `bytes` that bulk copies will deliver in this phase.
   __device__ __forceinline__ void arrive_expecting(u32 bytes) {
     asm volatile(

@@ -93,11 +93,6 @@ __device__ __forceinline__ void wgmma_wait(float (&d)[COUNT]) {
 #define WGMMA_NAMES_48 WGMMA_NAMES_40 ", %40, %41, %42, %43, %44, %45, %46, %47"
 #define WGMMA_NAMES_56 WGMMA_NAMES_48 ", %48, %49, %50, %51, %52, %53, %54, %55"
 #define WGMMA_NAMES_64 WGMMA_NAMES_56 ", %56, %57, %58, %59, %60, %61, %62, %63"
-#define WGMMA_NAMES_72 WGMMA_NAMES_64 ", %64, %65, %66, %67, %68, %69, %70, %71"
-#define WGMMA_NAMES_80 WGMMA_NAMES_72 ", %72, %73, %74, %75, %76, %77, %78, %79"
-#define WGMMA_NAMES_88 WGMMA_NAMES_80 ", %80, %81, %82, %83, %84, %85, %86, %87"
-#define WGMMA_NAMES_96 WGMMA_NAMES_88 ", %88, %89, %90, %91, %92, %93, %94, %95"
-#define WGMMA_NAMES_104 WGMMA_NAMES_96 ", %96, %97, %98, %99, %100, %101, %102, %103"
 #define WGMMA_SUMS_8 WGMMA_EIGHT(0)
 #define WGMMA_SUMS_16 WGMMA_SUMS_8, WGMMA_EIGHT(8)
 #define WGMMA_SUMS_24 WGMMA_SUMS_16, WGMMA_EIGHT(16)
@@ -106,11 +101,6 @@ __device__ __forceinline__ void wgmma_wait(float (&d)[COUNT]) {
 #define WGMMA_SUMS_48 WGMMA_SUMS_40, WGMMA_EIGHT(40)
 #define WGMMA_SUMS_56 WGMMA_SUMS_48, WGMMA_EIGHT(48)
 #define WGMMA_SUMS_64 WGMMA_SUMS_56, WGMMA_EIGHT(56)
-#define WGMMA_SUMS_72 WGMMA_SUMS_64, WGMMA_EIGHT(64)
-#define WGMMA_SUMS_80 WGMMA_SUMS_72, WGMMA_EIGHT(72)
-#define WGMMA_SUMS_88 WGMMA_SUMS_80, WGMMA_EIGHT(80)
-#define WGMMA_SUMS_96 WGMMA_SUMS_88, WGMMA_EIGHT(88)
-#define WGMMA_SUMS_104 WGMMA_SUMS_96, WGMMA_EIGHT(96)
 
 // Defines wgmma(d, a, b, accumulate) for one width: d = a · bᵀ, plus d if `accumulate`, where a and
 // b are descriptors. A, B and FLAG are the operand numbers that follow the COUNT sums.
@@ -129,7 +119,4 @@ __device__ __forceinline__ void wgmma_wait(float (&d)[COUNT]) {
 WGMMA_DEFINE(32, 16, 16, 17, 18)
 WGMMA_DEFINE(64, 32, 32, 33, 34)
 WGMMA_DEFINE(128, 64, 64, 65, 66)
-WGMMA_DEFINE(176, 88, 88, 89, 90)
-WGMMA_DEFINE(192, 96, 96, 97, 98)
-WGMMA_DEFINE(208, 104, 104, 105, 106)
 // clang-format on
