@@ -22,13 +22,10 @@ pub trait Argument: Declare {
 }
 
 /// A launch's arguments: a tuple of up to 16 [`Argument`]s.
-///
-/// For foreign callers, `*mut *mut c_void` is the driver's own array of pointers to values. Nothing
-/// in it is checked or ordered.
 pub trait Arguments: Declare {
-    /// Calls `launch` with a pointer to each parameter, and with their sizes if those are known.
+    /// Calls `launch` with a pointer to each parameter, and with their sizes.
     #[doc(hidden)]
-    fn lay_out<R>(&self, launch: impl FnOnce(*mut *mut c_void, Option<&[usize]>) -> R) -> R;
+    fn lay_out<R>(&self, launch: impl FnOnce(*mut *mut c_void, &[usize]) -> R) -> R;
 }
 
 /// Passes plain data by value. A struct needs `#[repr(C)]` and the layout of the kernel's.
@@ -141,20 +138,14 @@ macro_rules! tuple_arguments {
         impl<$($name: Argument),*> Arguments for ($($name,)*) {
             #[inline]
             #[allow(unused_mut, unused_variables, clippy::let_unit_value)]
-            fn lay_out<R>(&self, launch: impl FnOnce(*mut *mut c_void, Option<&[usize]>) -> R) -> R {
+            fn lay_out<R>(&self, launch: impl FnOnce(*mut *mut c_void, &[usize]) -> R) -> R {
                 let mut values = ($(self.$index.passed(),)*);
                 let pointers = [std::ptr::null_mut(); 16];
                 let mut layout = Layout { pointers, sizes: [0; 16], count: 0 };
                 $(layout.push(&mut values.$index);)*
-                launch(layout.pointers.as_mut_ptr(), Some(&layout.sizes[..layout.count]))
+                launch(layout.pointers.as_mut_ptr(), &layout.sizes[..layout.count])
             }
         }
     };
 }
 for_each_tuple!(tuple_arguments);
-
-impl Arguments for *mut *mut c_void {
-    fn lay_out<R>(&self, launch: impl FnOnce(*mut *mut c_void, Option<&[usize]>) -> R) -> R {
-        launch(*self, None)
-    }
-}

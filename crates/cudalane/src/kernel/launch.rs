@@ -11,7 +11,7 @@ use super::grid::Shape;
 use crate::backend::call;
 use crate::error::{ensure, error};
 use crate::stream::Reach;
-use crate::{Arguments, Attribute, Error, Grid, Kernel, Result, Stream};
+use crate::{Arguments, Attribute, Device, Error, Grid, Kernel, Result, Stream};
 
 const OPERATION: &str = "launch";
 /// The most blocks in a cluster on every GPU that has clusters.
@@ -36,7 +36,8 @@ impl Stream {
         let accesses = arguments.accesses();
         arguments.lay_out(|parameters, sizes| {
             self.ready(OPERATION)?;
-            let shape = self.check_launch(kernel, &grid, sizes)?;
+            kernel.check_call(self.device(), sizes)?;
+            let shape = kernel.check_grid(&grid)?;
             self.submit(OPERATION, Reach::Direct, &accesses, || match &kernel.0.loaded {
                 Some(loaded) if !shape.blocks.contains(&0) => {
                     if let Some(capture) = &self.queue.capture {
@@ -49,27 +50,49 @@ impl Stream {
             })
         })
     }
+}
+
+impl Kernel {
+    /// Launches on someone else's stream, with the driver's own array of pointers to arguments.
+    ///
+    /// The grid is checked, but the arguments are not, and nothing is ordered.
+    ///
+    /// # Safety
+    /// `stream` is a live stream of this kernel's device. `arguments` suit the kernel, and the
+    /// caller orders its use of memory. The kernel is not dropped until it has run.
+    pub unsafe fn launch_raw(&self, stream: CUstream, grid: Grid, arguments: *mut *mut c_void) -> Result<()> {
+        self.0.device.require_cuda(OPERATION)?;
+        let shape = self.check_grid(&grid)?;
+        match &self.0.loaded {
+            // SAFETY: by the caller's promise.
+            Some(loaded) if !shape.blocks.contains(&0) => unsafe { loaded.launch(stream, &grid, &shape, arguments) },
+            _ => Ok(()),
+        }
+    }
 
     #[inline]
-    fn check_launch(&self, kernel: &Kernel, grid: &Grid, sizes: Option<&[usize]>) -> Result<Shape> {
-        let (name, ours, theirs) = (kernel.name(), self.device(), &kernel.0.device);
-        ensure!(ours == theirs, InvalidInput, OPERATION, "`{name}` is on {theirs}, not {ours}");
-        let declared = kernel.0.loaded.as_ref().and_then(|loaded| loaded.parameters.as_deref());
-        if let (Some(declared), Some(given)) = (declared, sizes)
-            && declared != given
-        {
-            return Err(mismatch(name, declared, given));
+    fn check_call(&self, device: &Device, given: &[usize]) -> Result<()> {
+        let (name, own) = (self.name(), &self.0.device);
+        ensure!(device == own, InvalidInput, OPERATION, "`{name}` is on {own}, not {device}");
+        match self.0.loaded.as_ref().and_then(|loaded| loaded.parameters.as_deref()) {
+            Some(declared) if declared != given => Err(mismatch(name, declared, given)),
+            _ => Ok(()),
         }
-        let shape = grid.check(name, kernel.max_threads())?;
-        kernel.allow_shared(OPERATION, grid.shared)?;
+    }
+
+    #[inline]
+    fn check_grid(&self, grid: &Grid) -> Result<Shape> {
+        let (name, device) = (self.name(), &self.0.device);
+        let shape = grid.check(name, self.max_threads())?;
+        self.allow_shared(OPERATION, grid.shared)?;
         if shape.cluster.is_some() {
-            let supported = ours.attribute(Attribute::CLUSTER_LAUNCH)? != 0;
-            ensure!(supported, Unsupported, OPERATION, "{} has no clusters", ours.name());
+            let supported = device.attribute(Attribute::CLUSTER_LAUNCH)? != 0;
+            ensure!(supported, Unsupported, OPERATION, "{} has no clusters", device.name());
         }
         if grid.cooperative {
             let each =
-                kernel.blocks_per_multiprocessor(shape.threads.iter().product(), grid.shared)?;
-            let most = u64::from(each * ours.attribute(Attribute::MULTIPROCESSOR_COUNT)?);
+                self.blocks_per_multiprocessor(shape.threads.iter().product(), grid.shared)?;
+            let most = u64::from(each * device.attribute(Attribute::MULTIPROCESSOR_COUNT)?);
             let blocks: u64 = shape.blocks.map(u64::from).iter().product();
             ensure!(
                 blocks <= most,

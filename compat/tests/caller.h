@@ -1,0 +1,36 @@
+// The test programs' own CUDA code, which shares streams and memory with the library under test.
+// caller_gpu.cu has it for a GPU, and caller_sim.c for the simulated driver.
+#pragma once
+
+#include <stdbool.h>
+#include <stdint.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+#define CHECK(condition) \
+  ((condition) ? (void)0 : (fprintf(stderr, "%s:%d: failed: %s\n", __FILE__, __LINE__, #condition), exit(1)))
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+// The simulated driver checks a built-in kernel's launch, but computes nothing.
+bool caller_has_gpu(void);
+
+// The current device, as the CUDA runtime sees it.
+int caller_device(void);
+void caller_set_device(int device);
+
+// The kernel `mix(from, to, n, delay)` sets to = 3 * to + from, `delay` microseconds late.
+void *caller_mix_stub(void);
+void caller_mix(const uint32_t *from, uint32_t *to, uint64_t n, void *stream);
+
+void *caller_stream(void);
+void *caller_malloc(size_t bytes);
+void *caller_pinned(size_t bytes);
+// Copies on `stream`, and waits for it.
+void caller_copy(void *to, const void *from, size_t bytes, void *stream);
+
+#ifdef __cplusplus
+}
+#endif
