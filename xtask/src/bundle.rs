@@ -1,3 +1,97 @@
-pub fn write() -> anyhow::Result<()> {
+//! Writes `dist/`: all that a GPU host without Rust needs to test and measure cudalane.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+
+use anyhow::{Context, Result, ensure};
+use serde_json::Value;
+
+const MOST_BYTES: u64 = 30 << 20;
+
+fn run(command: &mut Command) -> Result<Vec<u8>> {
+    let command = command.current_dir(crate::workspace()).stderr(Stdio::inherit());
+    let output = command.output().with_context(|| format!("starting {command:?}"))?;
+    ensure!(output.status.success(), "{command:?} failed");
+    Ok(output.stdout)
+}
+
+/// Builds the workspace, and returns each file made, with its target's kind and name.
+fn build(arguments: &[&str]) -> Result<Vec<(String, String, PathBuf)>> {
+    let mut cargo = Command::new(std::env::var_os("CARGO").unwrap_or("cargo".into()));
+    let messages = run(cargo.args(arguments).args(["--workspace", "--message-format=json-render-diagnostics"]))?;
+    let mut files = Vec::new();
+    for message in serde_json::Deserializer::from_slice(&messages).into_iter::<Value>() {
+        let message = message?;
+        let text = |value: &Value| value.as_str().unwrap_or_default().to_owned();
+        let (kind, name) = (text(&message["target"]["kind"][0]), text(&message["target"]["name"]));
+        let paths = message["filenames"].as_array().into_iter().flatten();
+        files.extend(paths.map(|path| (kind.clone(), name.clone(), text(path).into())));
+    }
+    Ok(files)
+}
+
+fn strip(from: &Path, to: &Path) -> Result<()> {
+    run(Command::new("strip").arg("--strip-unneeded").arg(from).arg("-o").arg(to)).map(drop)
+}
+
+/// Links a C test with its library, but not yet with the CUDA half, which needs nvcc.
+fn link_in_part(library: &Path, name: &str, to: &Path) -> Result<()> {
+    let (include, test) = (format!("compat/{name}/include"), format!("compat/tests/{name}.c"));
+    let flags = ["-O1", "-fPIC", "-r", "-nostdlib", "-Wl,--gc-sections,--undefined=main", "-I", &include, &test];
+    run(Command::new("cc").args(flags).arg(library).arg("-o").arg(to))?;
+    strip(to, to)
+}
+
+pub fn write() -> Result<()> {
+    let dist = crate::workspace().join("dist");
+    let stage = dist.join("stage");
+    if dist.exists() {
+        fs::remove_dir_all(&dist)?;
+    }
+    for folder in ["tests", "examples", "compat", "peers/cudarc", "peers/sppark"] {
+        fs::create_dir_all(stage.join(folder))?;
+    }
+
+    // The tests keep their debug assertions, and only what is timed is built for release.
+    for (kind, name, path) in build(&["test", "--no-run"])? {
+        match (&*kind, path.extension().and_then(|extension| extension.to_str())) {
+            ("test", None) => strip(&path, &stage.join("tests").join(name))?,
+            ("example", None) if !name.contains("resnet") => strip(&path, &stage.join("examples").join(name))?,
+            ("cdylib", Some("so")) => strip(&path, &stage.join("tests/libsim_driver.so"))?,
+            _ => {}
+        }
+    }
+    let release = ["build", "--release", "--exclude=xtask", "--exclude=ntt-interop", "--bins", "--lib", "--example=resnet"];
+    for (kind, name, path) in build(&release)? {
+        match (&*kind, &*name) {
+            ("bin", "cudalane") => strip(&path, &stage.join(name))?,
+            ("bin", "cudarc-peer") => strip(&path, &stage.join("peers/cudarc/peer"))?,
+            ("example", _) => strip(&path, &stage.join("examples").join(name))?,
+            ("staticlib", _) => {
+                let name = name.trim_start_matches("cudalane_");
+                link_in_part(&path, name, &stage.join(format!("compat/{name}.o")))?;
+            }
+            _ => {}
+        }
+    }
+
+    run(Command::new("sh").arg("bench/sppark/fetch.sh"))?;
+    for (sources, folder) in [
+        ("bench/torch", "peers"),
+        ("bench/sppark/build.sh bench/sppark/peer.cu bench/sppark/sources", "peers/sppark"),
+        ("compat/tests/caller.h compat/tests/caller_gpu.cu", "compat"),
+        ("crates/cudalane/tests/runtime/kernels.cu crates/cudalane-ops/tests/ntt/bellman_cuda.txt", "compat"),
+    ] {
+        run(Command::new("cp").arg("-R").args(sources.split(' ')).arg(stage.join(folder)))?;
+    }
+    let payload = dist.join("payload.tar.gz");
+    run(Command::new("tar").arg("-czf").arg(&payload).arg("-C").arg(&stage).arg("."))?;
+    fs::remove_dir_all(stage)?;
+    fs::copy(crate::workspace().join("xtask/run"), dist.join("run"))?;
+
+    let bytes = fs::metadata(payload)?.len();
+    ensure!(bytes < MOST_BYTES, "the bundle has {bytes} bytes, and has to stay under {MOST_BYTES}");
+    println!("wrote dist/ ({:.1} MiB); copy it to a GPU host, and start dist/run", bytes as f64 / 1048576.0);
     Ok(())
 }

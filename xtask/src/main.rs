@@ -3,6 +3,7 @@
 #[cfg(feature = "bindings")]
 mod bindings;
 mod bundle;
+mod kernels;
 mod ptx;
 
 use std::path::Path;
@@ -14,6 +15,11 @@ use clap::Parser;
 enum Task {
     /// Write dist/, which runs the tests and benchmarks on a GPU host without Rust
     GpuBundle,
+    /// Check that NVRTC compiles every built-in kernel
+    Kernels {
+        #[arg(default_values = kernels::ARCHITECTURES)]
+        architectures: Vec<String>,
+    },
     /// Regenerate the PTX that ships in the crates. CUDALANE_NVRTC has to name NVRTC 12.0
     Ptx {
         /// Change nothing, and fail if any is stale
@@ -36,6 +42,7 @@ fn workspace() -> &'static Path {
 fn main() -> anyhow::Result<()> {
     match Task::parse() {
         Task::GpuBundle => bundle::write(),
+        Task::Kernels { architectures } => kernels::compile(&architectures),
         Task::Ptx { check } => ptx::generate(check),
         #[cfg(feature = "bindings")]
         Task::Bindings { include } => bindings::generate(&include),

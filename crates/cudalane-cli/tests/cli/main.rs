@@ -2,6 +2,7 @@
 
 mod attention;
 mod conv;
+mod files;
 mod gemm;
 mod general;
 mod ntt;
@@ -13,6 +14,7 @@ fn main() -> std::process::ExitCode {
     conv::add(&mut suite);
     gemm::add(&mut suite);
     general::add(&mut suite);
+    files::add(&mut suite);
     ntt::add(&mut suite);
     suite.run()
 }
