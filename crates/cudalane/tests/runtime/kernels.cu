@@ -15,7 +15,7 @@ extern "C" {
 __device__ u32 counters[4];
 
 // to = 3 * to + from, whose result depends on the order of calls. It first idles for `delay` µs.
-__global__ void mix(const u32 *from, u32 *to, u64 n, u32 delay) {
+__global__ void mix(const u32* from, u32* to, u64 n, u32 delay) {
   for (u64 start = nanoseconds(); nanoseconds() - start < 1000ull * delay;) {
   }
   u64 step = u64(gridDim.x) * blockDim.x;
@@ -25,7 +25,7 @@ __global__ void mix(const u32 *from, u32 *to, u64 n, u32 delay) {
 }
 
 // One block reverses `data` through dynamic shared memory.
-__global__ void reverse(u32 *data, u32 n) {
+__global__ void reverse(u32* data, u32 n) {
   extern __shared__ u32 staged[];
   for (u32 i = threadIdx.x; i < n; i += blockDim.x) staged[i] = data[i];
   __syncthreads();
@@ -33,7 +33,7 @@ __global__ void reverse(u32 *data, u32 n) {
 }
 
 // Each block waits for all the others, so this ends only if all are resident at once.
-__global__ void arrive(u32 *count) {
+__global__ void arrive(u32* count) {
   if (threadIdx.x == 0) {
     atomicAdd(count, 1);
     while (atomicAdd(count, 0) < gridDim.x) {
@@ -42,7 +42,7 @@ __global__ void arrive(u32 *count) {
 }
 
 __global__ void bump() {
-  for (u32 &counter : counters) counter += 1;
+  for (u32& counter : counters) counter += 1;
 }
 
 __global__ void trap() { __trap(); }
