@@ -8,7 +8,9 @@
 #include <stdlib.h>
 
 #define CHECK(condition) \
-  ((condition) ? (void)0 : (fprintf(stderr, "%s:%d: failed: %s\n", __FILE__, __LINE__, #condition), exit(1)))
+  ((condition)           \
+       ? (void)0         \
+       : (fprintf(stderr, "%s:%d: failed: %s\n", __FILE__, __LINE__, #condition), exit(1)))
 
 #ifdef __cplusplus
 extern "C" {
@@ -22,14 +24,14 @@ int caller_device(void);
 void caller_set_device(int device);
 
 // The kernel `mix(from, to, n, delay)` sets to = 3 * to + from, `delay` microseconds late.
-void *caller_mix_stub(void);
-void caller_mix(const uint32_t *from, uint32_t *to, uint64_t n, void *stream);
+void* caller_mix_stub(void);
+void caller_mix(const uint32_t* from, uint32_t* to, uint64_t n, void* stream);
 
-void *caller_stream(void);
-void *caller_malloc(size_t bytes);
-void *caller_pinned(size_t bytes);
+void* caller_stream(void);
+void* caller_malloc(size_t bytes);
+void* caller_pinned(size_t bytes);
 // Copies on `stream`, and waits for it.
-void caller_copy(void *to, const void *from, size_t bytes, void *stream);
+void caller_copy(void* to, const void* from, size_t bytes, void* stream);
 
 #ifdef __cplusplus
 }

@@ -5,8 +5,9 @@
 
 typedef int (*Function)();
 
-static Function find(const char *name) {
-  Function get = (Function)dlsym(dlopen(getenv("CUDALANE_DRIVER"), RTLD_NOW), "cuGetProcAddress_v2");
+static Function find(const char* name) {
+  Function get =
+      (Function)dlsym(dlopen(getenv("CUDALANE_DRIVER"), RTLD_NOW), "cuGetProcAddress_v2");
   Function function = NULL;
   CHECK(get && get(name, &function, 12000, 0ull, NULL) == 0 && function);
   return function;
@@ -17,7 +18,7 @@ static Function find(const char *name) {
 bool caller_has_gpu(void) { return false; }
 
 void caller_set_device(int device) {
-  void *context;
+  void* context;
   DRIVER(cuDevicePrimaryCtxRetain, &context, device);
   DRIVER(cuCtxSetCurrent, context);
 }
@@ -29,17 +30,18 @@ int caller_device(void) {
   return device;
 }
 
-void *caller_mix_stub(void) { return (void *)caller_mix_stub; }
+void* caller_mix_stub(void) { return (void*)caller_mix_stub; }
 
-int cudaGetKernel(void **kernel, const void *stub) {
-  const char *ptx = ".target .entry mix(.param .u64 a, .param .u64 b, .param .u64 n, .param .u32 d)";
-  void *library;
+int cudaGetKernel(void** kernel, const void* stub) {
+  const char* ptx =
+      ".target .entry mix(.param .u64 a, .param .u64 b, .param .u64 n, .param .u32 d)";
+  void* library;
   if (stub != caller_mix_stub()) return 98;
   DRIVER(cuLibraryLoadData, &library, ptx);
   return find("cuLibraryGetKernel")(kernel, library, "mix");
 }
 
-void caller_mix(const uint32_t *from, uint32_t *to, uint64_t n, void *stream) {
+void caller_mix(const uint32_t* from, uint32_t* to, uint64_t n, void* stream) {
   uint32_t delay = 0;
   void *kernel, *arguments[] = {&from, &to, &n, &delay};
   caller_device();
@@ -47,28 +49,28 @@ void caller_mix(const uint32_t *from, uint32_t *to, uint64_t n, void *stream) {
   DRIVER(cuLaunchKernel, kernel, 1, 1, 1, 1, 1, 1, 0, stream, arguments, NULL);
 }
 
-void *caller_stream(void) {
-  void *stream;
+void* caller_stream(void) {
+  void* stream;
   caller_device();
   DRIVER(cuStreamCreateWithPriority, &stream, 1, 0);
   return stream;
 }
 
-void *caller_malloc(size_t bytes) {
-  void *memory;
+void* caller_malloc(size_t bytes) {
+  void* memory;
   caller_device();
   DRIVER(cuMemAlloc, &memory, bytes);
   return memory;
 }
 
-void *caller_pinned(size_t bytes) {
-  void *memory;
+void* caller_pinned(size_t bytes) {
+  void* memory;
   caller_device();
   DRIVER(cuMemHostAlloc, &memory, bytes, 0);
   return memory;
 }
 
-void caller_copy(void *to, const void *from, size_t bytes, void *stream) {
+void caller_copy(void* to, const void* from, size_t bytes, void* stream) {
   DRIVER(cuMemcpyAsync, to, from, bytes, stream);
   DRIVER(cuStreamSynchronize, stream);
 }

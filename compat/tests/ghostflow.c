@@ -13,7 +13,7 @@ static cudaStream_t stream;
 // Fills the output with `values`, through a slow kernel that the next call has to wait for.
 static void reset(void) {
   caller_copy(output, memset(found, 0, BYTES), BYTES, stream);
-  caller_mix((uint32_t *)data, (uint32_t *)output, LEN, stream);
+  caller_mix((uint32_t*)data, (uint32_t*)output, LEN, stream);
 }
 
 static void succeeded(void) {
@@ -21,7 +21,7 @@ static void succeeded(void) {
   caller_copy(found, output, BYTES, stream);
 }
 
-static void refused(const char *word) {
+static void refused(const char* word) {
   CHECK(cudalane_ghostflow_last_error() && strstr(cudalane_ghostflow_last_error(), word));
   caller_copy(found, output, BYTES, stream);
   CHECK(memcmp(found, values, BYTES) == 0);
@@ -78,7 +78,8 @@ static void convolution(void) {
   const float *norm = data + NORM, epsilon = 1.5f;
   reset();
   for (int out_h = P + 1; out_h >= P; --out_h) {
-    launch_fused_conv_bn_relu(data, data + F, norm, norm + O, norm + 2 * O, norm + 3 * O, output, B, C, O, H, W, out_h, Q, R, S, 2, 1, 1, 0, epsilon, stream);
+    launch_fused_conv_bn_relu(data, data + F, norm, norm + O, norm + 2 * O, norm + 3 * O, output, B,
+                              C, O, H, W, out_h, Q, R, S, 2, 1, 1, 0, epsilon, stream);
     out_h == P ? succeeded() : refused("out_h");
   }
   for (int at = 0; at < B * O * P * Q; ++at) {
@@ -86,9 +87,11 @@ static void convolution(void) {
     double sum = 0;
     for (int tap = 0; tap < C * R * S; ++tap) {
       int y = at / Q % P * 2 - 1 + tap / S % R, x = at % Q + tap % S;
-      if (0 <= y && y < H) sum += (double)values[((b * C + tap / (R * S)) * H + y) * W + x] * values[F + o * C * R * S + tap];
+      if (0 <= y && y < H)
+        sum += (double)values[((b * C + tap / (R * S)) * H + y) * W + x] *
+               values[F + o * C * R * S + tap];
     }
-    const float *n = values + NORM + o;
+    const float* n = values + NORM + o;
     expect(at, fmax(0, n[0] * (sum - n[2 * O]) / sqrt(n[3 * O] + epsilon) + n[O]));
   }
 }

@@ -9,8 +9,8 @@
 
 enum { N = 4, BYTES = 4 * N };
 
-static void hold(void *released) {
-  while (!atomic_load((atomic_bool *)released)) {
+static void hold(void* released) {
+  while (!atomic_load((atomic_bool*)released)) {
   }
 }
 
@@ -27,14 +27,14 @@ int main(void) {
   CHECK(DEFAULT_STREAM == NULL && strstr(cuda_stream_create(NULL).message, "null"));
 
   uint32_t *a, *b, *c, *host = caller_pinned(3 * BYTES);
-  void *huge;
+  void* huge;
   IS(cuda_malloc_async(&huge, 1ull << 50, first), CUDA_OUT_OF_MEMORY);
-  OK(cuda_malloc_async((void **)&a, BYTES, first));
-  OK(cuda_malloc_async((void **)&b, BYTES, first));
-  OK(cuda_malloc_async((void **)&c, BYTES, DEFAULT_STREAM));
+  OK(cuda_malloc_async((void**)&a, BYTES, first));
+  OK(cuda_malloc_async((void**)&b, BYTES, first));
+  OK(cuda_malloc_async((void**)&c, BYTES, DEFAULT_STREAM));
   OK(cuda_mem_set(c, 0, BYTES));
 
-  struct nvtxDomainRegistration_st *domain = nvtxDomainCreateARust("prover");
+  struct nvtxDomainRegistration_st* domain = nvtxDomainCreateARust("prover");
   uint64_t range = nvtx_range_start("work");
   CHECK((domain != NULL && range != 0) == (getenv("NVTX_INJECTION64_PATH") != NULL));
 
@@ -45,10 +45,11 @@ int main(void) {
   caller_mix(a, b, N, first);
   uint64_t n = N;
   uint32_t delay = 5000;
-  void *arguments[] = {&a, &b, &n, &delay};
+  void* arguments[] = {&a, &b, &n, &delay};
   dim3 blocks = {2, 1, 1}, threads = {64, 1, 1}, too_many = {64, 64, 1};
   OK(cuda_launch_kernel(caller_mix_stub(), blocks, threads, arguments, 64 << 10, first));
-  CHECK(strstr(cuda_launch_kernel(caller_mix_stub(), blocks, too_many, arguments, 0, first).message, "4096"));
+  CHECK(strstr(cuda_launch_kernel(caller_mix_stub(), blocks, too_many, arguments, 0, first).message,
+               "4096"));
 
   atomic_bool released = false;
   OK(cuda_launch_host_function(first, hold, &released));
@@ -74,7 +75,8 @@ int main(void) {
   CHECK(ms > 1);
   nvtx_range_end(range);
   nvtxDomainDestroyARust(domain);
-  CHECK(strstr(cuda_launch_kernel(host, blocks, threads, arguments, 0, first).message, "not a kernel"));
+  CHECK(strstr(cuda_launch_kernel(host, blocks, threads, arguments, 0, first).message,
+               "not a kernel"));
 
   OK(cuda_free_async(a, first));
   OK(cuda_free_async(b, second));

@@ -9,7 +9,7 @@
 enum { N = 4, BYTES = 4 * N };
 
 // Runs `test` in a child, before this process has started the driver, and returns what it printed.
-static const char *in_child(void (*test)(void), int expected_signal) {
+static const char* in_child(void (*test)(void), int expected_signal) {
   static char printed[4096];
   int ends[2], status;
   CHECK(pipe(ends) == 0);
@@ -53,16 +53,17 @@ int main(void) {
   CHECK(cuda_is_available() == 1);
   uint32_t last = cuda_get_number_of_gpus() - 1;
   CHECK(cuda_setup_multi_gpu(0) == (int)last + 1 && cuda_setup_multi_gpu(0) == (int)last + 1);
-  CHECK(cuda_check_valid_malloc(BYTES, 0) && !cuda_check_valid_malloc(cuda_device_total_memory(0) + 1, 0));
-  uint32_t *far = cuda_malloc(BYTES, 0);
-  void *stream = cuda_create_stream(last);
+  CHECK(cuda_check_valid_malloc(BYTES, 0) &&
+        !cuda_check_valid_malloc(cuda_device_total_memory(0) + 1, 0));
+  uint32_t* far = cuda_malloc(BYTES, 0);
+  void* stream = cuda_create_stream(last);
   CHECK(caller_device() == (int)last);
 
   const uint32_t values[N] = {1, 2, 3, 4};
   uint32_t found[N];
   uint64_t tracker = 0;
-  uint32_t *a = cuda_malloc_async(BYTES, stream, last);
-  uint32_t *b = cuda_malloc_with_size_tracking_async(BYTES, stream, last, &tracker, true);
+  uint32_t* a = cuda_malloc_async(BYTES, stream, last);
+  uint32_t* b = cuda_malloc_with_size_tracking_async(BYTES, stream, last, &tracker, true);
   cuda_memcpy_async_to_gpu(a, values, 8, stream, last);
   cuda_memcpy_with_size_tracking_async_to_gpu(a + 2, values + 2, 8, stream, last, true);
   cuda_memset_async(b, 0x100, BYTES, stream, last);

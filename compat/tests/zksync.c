@@ -8,21 +8,24 @@
 
 enum { N = 8, BYTES = 32 * N, DEVICE = 0, KINDS = 3 };
 
-static void count(void *counter) { ++*(int *)counter; }
+static void count(void* counter) { ++*(int*)counter; }
 
 // Reads the next case of bellman-cuda's own outputs for the inputs 1 to 8.
-static bool read_case(FILE *file, ntt_configuration *ntt, uint64_t expected[N][4]) {
+static bool read_case(FILE* file, ntt_configuration* ntt, uint64_t expected[N][4]) {
   int reversed, inverse;
-  if (fscanf(file, "%d %d %u %u", &reversed, &inverse, &ntt->log_extension_degree, &ntt->coset_index) != 4) return false;
+  if (fscanf(file, "%d %d %u %u", &reversed, &inverse, &ntt->log_extension_degree,
+             &ntt->coset_index) != 4)
+    return false;
   ntt->bit_reversed_inputs = reversed;
   ntt->inverse = inverse;
-  for (int i = 0; i < 4 * N; ++i) CHECK(fscanf(file, " %16" SCNx64, &expected[i / 4][3 - i % 4]) == 1);
+  for (int i = 0; i < 4 * N; ++i)
+    CHECK(fscanf(file, " %16" SCNx64, &expected[i / 4][3 - i % 4]) == 1);
   return true;
 }
 
 static void transforms(bc_mem_pool pool, bc_stream stream, bc_event event) {
   // Inputs, then outputs, each on the device, pinned and pageable.
-  void *memory[2][KINDS];
+  void* memory[2][KINDS];
   for (int side = 0; side < 2; ++side) {
     memory[side][0] = caller_malloc(BYTES);
     memory[side][1] = caller_pinned(BYTES);
@@ -32,12 +35,17 @@ static void transforms(bc_mem_pool pool, bc_stream stream, bc_event event) {
   for (int i = 0; i < N; ++i) inputs[i][0] = i + 1;
   int uploads, downloads, cases = 0;
   ntt_configuration ntt = {
-      .mem_pool = pool, .stream = stream, .log_values_count = 3,
-      .h2d_copy_finished_callback = count, .h2d_copy_finished_callback_data = &uploads,
-      .d2h_copy_finished = event, .d2h_copy_finished_callback = count, .d2h_copy_finished_callback_data = &downloads,
+      .mem_pool = pool,
+      .stream = stream,
+      .log_values_count = 3,
+      .h2d_copy_finished_callback = count,
+      .h2d_copy_finished_callback_data = &uploads,
+      .d2h_copy_finished = event,
+      .d2h_copy_finished_callback = count,
+      .d2h_copy_finished_callback_data = &downloads,
   };
 
-  FILE *file = fopen("bellman_cuda.txt", "r");
+  FILE* file = fopen("bellman_cuda.txt", "r");
   CHECK(file && fscanf(file, "#%*[^\n]\n#%*[^\n]") == 0);
   for (; read_case(file, &ntt, expected); ++cases) {
     // The last kind of output is the input itself.
@@ -64,7 +72,7 @@ static void transforms(bc_mem_pool pool, bc_stream stream, bc_event event) {
   }
   CHECK(cases == 13);
 
-  ntt.outputs = (char *)ntt.inputs + 32;
+  ntt.outputs = (char*)ntt.inputs + 32;
   CHECK(ntt_execute_async(ntt) == bc_error_invalid_value);
   ntt.outputs = ntt.inputs;
   ntt.log_extension_degree = 26;
@@ -100,8 +108,9 @@ int main(void) {
   CHECK(bc_mem_pool_disable_peer_access(pool, 1) == with_peer);
 
   uint32_t *data, values[4] = {1, 2, 3, 4}, found[2];
-  CHECK(bc_malloc_from_pool_async((void **)&data, total + 1, pool, first) == bc_error_memory_allocation);
-  OK(bc_malloc_from_pool_async((void **)&data, sizeof values, pool, first));
+  CHECK(bc_malloc_from_pool_async((void**)&data, total + 1, pool, first) ==
+        bc_error_memory_allocation);
+  OK(bc_malloc_from_pool_async((void**)&data, sizeof values, pool, first));
   OK(bc_memcpy_async(data, values, sizeof values, first));
   caller_mix(data, data + 2, 2, first.handle);
   OK(bc_event_record(event, first));

@@ -19,7 +19,9 @@ fn run(command: &mut Command) -> Result<Vec<u8>> {
 /// Builds the workspace, and returns each file made, with its target's kind and name.
 fn build(arguments: &[&str]) -> Result<Vec<(String, String, PathBuf)>> {
     let mut cargo = Command::new(std::env::var_os("CARGO").unwrap_or("cargo".into()));
-    let messages = run(cargo.args(arguments).args(["--workspace", "--message-format=json-render-diagnostics"]))?;
+    let messages = run(cargo
+        .args(arguments)
+        .args(["--workspace", "--message-format=json-render-diagnostics"]))?;
     let mut files = Vec::new();
     for message in serde_json::Deserializer::from_slice(&messages).into_iter::<Value>() {
         let message = message?;
@@ -38,7 +40,16 @@ fn strip(from: &Path, to: &Path) -> Result<()> {
 /// Links a C test with its library, but not yet with the CUDA half, which needs nvcc.
 fn link_in_part(library: &Path, name: &str, to: &Path) -> Result<()> {
     let (include, test) = (format!("compat/{name}/include"), format!("compat/tests/{name}.c"));
-    let flags = ["-O1", "-fPIC", "-r", "-nostdlib", "-Wl,--gc-sections,--undefined=main", "-I", &include, &test];
+    let flags = [
+        "-O1",
+        "-fPIC",
+        "-r",
+        "-nostdlib",
+        "-Wl,--gc-sections,--undefined=main",
+        "-I",
+        &include,
+        &test,
+    ];
     run(Command::new("cc").args(flags).arg(library).arg("-o").arg(to))?;
     strip(to, to)
 }
@@ -57,12 +68,22 @@ pub fn write() -> Result<()> {
     for (kind, name, path) in build(&["test", "--no-run"])? {
         match (&*kind, path.extension().and_then(|extension| extension.to_str())) {
             ("test", None) => strip(&path, &stage.join("tests").join(name))?,
-            ("example", None) if !name.contains("resnet") => strip(&path, &stage.join("examples").join(name))?,
+            ("example", None) if !name.contains("resnet") => {
+                strip(&path, &stage.join("examples").join(name))?
+            }
             ("cdylib", Some("so")) => strip(&path, &stage.join("tests/libsim_driver.so"))?,
             _ => {}
         }
     }
-    let release = ["build", "--release", "--exclude=xtask", "--exclude=ntt-interop", "--bins", "--lib", "--example=resnet"];
+    let release = [
+        "build",
+        "--release",
+        "--exclude=xtask",
+        "--exclude=ntt-interop",
+        "--bins",
+        "--lib",
+        "--example=resnet",
+    ];
     for (kind, name, path) in build(&release)? {
         match (&*kind, &*name) {
             ("bin", "cudalane") => strip(&path, &stage.join(name))?,
@@ -81,7 +102,10 @@ pub fn write() -> Result<()> {
         ("bench/torch", "peers"),
         ("bench/sppark/build.sh bench/sppark/peer.cu bench/sppark/sources", "peers/sppark"),
         ("compat/tests/caller.h compat/tests/caller_gpu.cu", "compat"),
-        ("crates/cudalane/tests/runtime/kernels.cu crates/cudalane-ops/tests/ntt/bellman_cuda.txt", "compat"),
+        (
+            "crates/cudalane/tests/runtime/kernels.cu crates/cudalane-ops/tests/ntt/bellman_cuda.txt",
+            "compat",
+        ),
     ] {
         run(Command::new("cp").arg("-R").args(sources.split(' ')).arg(stage.join(folder)))?;
     }
@@ -92,6 +116,9 @@ pub fn write() -> Result<()> {
 
     let bytes = fs::metadata(payload)?.len();
     ensure!(bytes < MOST_BYTES, "the bundle has {bytes} bytes, and has to stay under {MOST_BYTES}");
-    println!("wrote dist/ ({:.1} MiB); copy it to a GPU host, and start dist/run", bytes as f64 / 1048576.0);
+    println!(
+        "wrote dist/ ({:.1} MiB); copy it to a GPU host, and start dist/run",
+        bytes as f64 / 1048576.0
+    );
     Ok(())
 }

@@ -27,7 +27,10 @@ pub fn guard<T>(function: &'static str, body: impl FnOnce() -> Result<T>) -> Res
 /// Prints a failure that a C function has no way to return.
 pub fn complain(function: &str, error: &Error) {
     // There is nowhere else to report a failure to report.
-    let _ = std::io::Write::write_fmt(&mut std::io::stderr(), format_args!("cudalane: {function}: {error}\n"));
+    let _ = std::io::Write::write_fmt(
+        &mut std::io::stderr(),
+        format_args!("cudalane: {function}: {error}\n"),
+    );
 }
 
 /// An error for a wrong argument.
@@ -72,7 +75,8 @@ pub unsafe fn device_of(stream: CUstream) -> Result<Device> {
         driver!(current, cuStreamGetCtx(stream, &mut owner))?;
         current.call_driver("cuCtxGetDevice", |api| {
             let (mut found, set, get) = (null_mut(), api.cuCtxSetCurrent()?, api.cuCtxGetDevice()?);
-            let statuses = [api.cuCtxGetCurrent()?(&mut found), set(owner), get(&mut ordinal), set(found)];
+            let statuses =
+                [api.cuCtxGetCurrent()?(&mut found), set(owner), get(&mut ordinal), set(found)];
             Ok(statuses.into_iter().find(|&status| status != CUDA_SUCCESS).unwrap_or(CUDA_SUCCESS))
         })?;
     }
@@ -95,9 +99,14 @@ pub fn classify(device: &Device, address: u64) -> Result<Memory> {
     let mut kind = CU_MEMORYTYPE_HOST;
     let answer = (&raw mut kind).cast();
     // SAFETY: `kind` has the attribute's type, and the address is only looked up.
-    match unsafe { driver!(device, cuPointerGetAttribute(answer, CU_POINTER_ATTRIBUTE_MEMORY_TYPE, address)) } {
-        Err(error) if error.native_code() == Some(CUDA_ERROR_INVALID_VALUE.0 as i32) => Ok(Memory::Pageable),
-        result => result.map(|()| if kind == CU_MEMORYTYPE_HOST { Memory::Pinned } else { Memory::Device }),
+    match unsafe {
+        driver!(device, cuPointerGetAttribute(answer, CU_POINTER_ATTRIBUTE_MEMORY_TYPE, address))
+    } {
+        Err(error) if error.native_code() == Some(CUDA_ERROR_INVALID_VALUE.0 as i32) => {
+            Ok(Memory::Pageable)
+        }
+        result => result
+            .map(|()| if kind == CU_MEMORYTYPE_HOST { Memory::Pinned } else { Memory::Device }),
     }
 }
 
@@ -105,7 +114,13 @@ pub fn classify(device: &Device, address: u64) -> Result<Memory> {
 ///
 /// # Safety
 /// `stream` is live on `device`, and both pointers hold `bytes` until the copy has run.
-pub unsafe fn copy(device: &Device, to: *mut c_void, from: *const c_void, bytes: usize, stream: CUstream) -> Result<()> {
+pub unsafe fn copy(
+    device: &Device,
+    to: *mut c_void,
+    from: *const c_void,
+    bytes: usize,
+    stream: CUstream,
+) -> Result<()> {
     if bytes == 0 {
         return Ok(());
     }
@@ -120,16 +135,31 @@ pub unsafe fn copy(device: &Device, to: *mut c_void, from: *const c_void, bytes:
 ///
 /// # Safety
 /// `stream` is live on `device`, and `to` holds `bytes` until the fill has run.
-pub unsafe fn set(device: &Device, to: *mut c_void, value: u8, bytes: usize, stream: CUstream) -> Result<()> {
+pub unsafe fn set(
+    device: &Device,
+    to: *mut c_void,
+    value: u8,
+    bytes: usize,
+    stream: CUstream,
+) -> Result<()> {
     // SAFETY: by the caller's promise.
-    if bytes == 0 { Ok(()) } else { unsafe { driver!(device, cuMemsetD8Async(address(to), value, bytes, stream)) } }
+    if bytes == 0 {
+        Ok(())
+    } else {
+        unsafe { driver!(device, cuMemsetD8Async(address(to), value, bytes, stream)) }
+    }
 }
 
 /// Queues a C function.
 ///
 /// # Safety
 /// `stream` is live on `device`, and `function` accepts `data` when it runs.
-pub unsafe fn call_later(device: &Device, stream: CUstream, function: CUhostFn, data: *mut c_void) -> Result<()> {
+pub unsafe fn call_later(
+    device: &Device,
+    stream: CUstream,
+    function: CUhostFn,
+    data: *mut c_void,
+) -> Result<()> {
     function.ok_or_else(|| invalid("the host function is null"))?;
     // SAFETY: by the caller's promise.
     unsafe { driver!(device, cuLaunchHostFunc(stream, function, data)) }

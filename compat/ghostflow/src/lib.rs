@@ -17,7 +17,8 @@ thread_local!(static LAST_ERROR: RefCell<Option<CString>> = const { RefCell::new
 
 #[unsafe(no_mangle)]
 pub extern "C" fn cudalane_ghostflow_last_error() -> *const c_char {
-    let message = |last: &RefCell<Option<CString>>| last.borrow().as_ref().map(|text| text.as_ptr());
+    let message =
+        |last: &RefCell<Option<CString>>| last.borrow().as_ref().map(|text| text.as_ptr());
     LAST_ERROR.try_with(message).ok().flatten().unwrap_or_default()
 }
 
@@ -49,14 +50,19 @@ unsafe fn adopt<const N: usize>(
     let buffer = |(name, pointer, shape): Array| {
         let len = shape.iter().fold(1usize, |len, &size| len.saturating_mul(size));
         if len > 0 && classify(stream.device(), address(pointer))? == Memory::Pageable {
-            return Err(invalid(format!("{name} ({pointer:p}) is not memory that the GPU can use")));
+            return Err(invalid(format!(
+                "{name} ({pointer:p}) is not memory that the GPU can use"
+            )));
         }
         // SAFETY: the pointer holds an array of this shape, which the caller orders on this stream.
         unsafe { Buffer::<f32>::from_raw(&stream, address(pointer), len) }
     };
-    let (result, span) = (buffer(output)?, |buffer: &Buffer<f32>| (buffer.address(), 4 * buffer.len()));
+    let (result, span) =
+        (buffer(output)?, |buffer: &Buffer<f32>| (buffer.address(), 4 * buffer.len()));
     let separate = |array: Array| match buffer(array)? {
-        input if overlap(span(&input), span(&result)) => Err(invalid(format!("{} overlaps {}", output.0, array.0))),
+        input if overlap(span(&input), span(&result)) => {
+            Err(invalid(format!("{} overlaps {}", output.0, array.0)))
+        }
         input => Ok(input),
     };
     let inputs = inputs.into_iter().map(separate).collect::<Result<Vec<_>>>()?;
@@ -79,7 +85,8 @@ pub unsafe extern "C" fn launch_optimized_sgemm(
     finish("launch_optimized_sgemm", || {
         let [m, n, k] = sizes([("M", m), ("N", n), ("K", k)])?;
         // SAFETY: the contract is the same.
-        let (stream, [a, b], mut c) = unsafe { adopt(stream, [("A", a, &[m, k]), ("B", b, &[k, n])], ("C", c, &[m, n])) }?;
+        let (stream, [a, b], mut c) =
+            unsafe { adopt(stream, [("A", a, &[m, k]), ("B", b, &[k, n])], ("C", c, &[m, n])) }?;
         Gemm::new(m, n, k).alpha(alpha).beta(beta).run(&stream, &a, &b, &mut c)
     })
 }
@@ -98,12 +105,24 @@ pub unsafe extern "C" fn launch_fused_attention(
     stream: CUstream,
 ) {
     finish("launch_fused_attention", || {
-        let shape = &sizes([("batch", batch), ("heads", heads), ("seq_len", seq_len), ("head_dim", head_dim)])?;
+        let shape = &sizes([
+            ("batch", batch),
+            ("heads", heads),
+            ("seq_len", seq_len),
+            ("head_dim", head_dim),
+        ])?;
         let inputs = [("Q", q, &shape[..]), ("K", k, shape), ("V", v, shape)];
         // SAFETY: the contract is the same.
-        let (stream, [q, k, v], mut output) = unsafe { adopt(stream, inputs, ("output", output, shape)) }?;
+        let (stream, [q, k, v], mut output) =
+            unsafe { adopt(stream, inputs, ("output", output, shape)) }?;
         let [batch, heads, len, dimension] = *shape;
-        Attention::new(batch, heads, len, len, dimension).scale(scale).run(&stream, &q, &k, &v, &mut output)
+        Attention::new(batch, heads, len, len, dimension).scale(scale).run(
+            &stream,
+            &q,
+            &k,
+            &v,
+            &mut output,
+        )
     })
 }
 
@@ -133,8 +152,18 @@ pub unsafe extern "C" fn launch_fused_conv_bn_relu(
     stream: CUstream,
 ) {
     finish("launch_fused_conv_bn_relu", || {
-        let image = sizes([("batch", batch), ("in_channels", in_channels), ("in_h", in_h), ("in_w", in_w)])?;
-        let result = sizes([("batch", batch), ("out_channels", out_channels), ("out_h", out_h), ("out_w", out_w)])?;
+        let image = sizes([
+            ("batch", batch),
+            ("in_channels", in_channels),
+            ("in_h", in_h),
+            ("in_w", in_w),
+        ])?;
+        let result = sizes([
+            ("batch", batch),
+            ("out_channels", out_channels),
+            ("out_h", out_h),
+            ("out_w", out_w),
+        ])?;
         let [height, width] = sizes([("kernel_h", kernel_h), ("kernel_w", kernel_w)])?;
         let (filters, channels) = ([result[1], image[1], height, width], &result[1..2]);
         let conv = Conv::new(filters)
@@ -143,7 +172,9 @@ pub unsafe extern "C" fn launch_fused_conv_bn_relu(
             .relu(true);
         let expected = conv.output_shape(image)?;
         if result != expected {
-            return Err(invalid(format!("out_h and out_w give {result:?}, but the output is {expected:?}")));
+            return Err(invalid(format!(
+                "out_h and out_w give {result:?}, but the output is {expected:?}"
+            )));
         }
         let inputs = [
             ("input", input, &image[..]),
@@ -154,9 +185,11 @@ pub unsafe extern "C" fn launch_fused_conv_bn_relu(
             ("bn_var", bn_var, channels),
         ];
         // SAFETY: the contract is the same.
-        let (stream, inputs, mut output) = unsafe { adopt(stream, inputs, ("output", output, &result)) }?;
+        let (stream, inputs, mut output) =
+            unsafe { adopt(stream, inputs, ("output", output, &result)) }?;
         let [input, weight, gamma, beta, mean, variance] = &inputs;
-        let weights = ConvWeights::new(weight).norm(BatchNorm::new(gamma, beta, mean, variance).epsilon(eps));
+        let weights =
+            ConvWeights::new(weight).norm(BatchNorm::new(gamma, beta, mean, variance).epsilon(eps));
         conv.prepare(&stream, weights)?.run(&stream, image, input, &mut output)
     })
 }

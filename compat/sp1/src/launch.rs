@@ -33,10 +33,14 @@ pub unsafe extern "C" fn cuda_launch_kernel(
     // SAFETY: the stream is live, the stub is a kernel's, and the arguments suit that kernel.
     finish("cuda_launch_kernel", || unsafe {
         let device = device_of(stream)?;
-        let kernel = KERNELS.with_borrow_mut(|kernels| match kernels.entry((device.clone(), stub.addr())) {
-            _ if stub.is_null() => Err(invalid("the kernel is null")),
-            Entry::Occupied(found) => Ok(found.get().clone()),
-            Entry::Vacant(room) => Ok(room.insert(Kernel::from_host_stub(&device, stub, cudaGetKernel)?).clone()),
+        let kernel = KERNELS.with_borrow_mut(|kernels| {
+            match kernels.entry((device.clone(), stub.addr())) {
+                _ if stub.is_null() => Err(invalid("the kernel is null")),
+                Entry::Occupied(found) => Ok(found.get().clone()),
+                Entry::Vacant(room) => {
+                    Ok(room.insert(Kernel::from_host_stub(&device, stub, cudaGetKernel)?).clone())
+                }
+            }
         })?;
         kernel.launch_raw(stream, Grid::new(blocks, threads).shared_memory(shared), arguments)
     })

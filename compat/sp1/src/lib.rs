@@ -58,7 +58,11 @@ forward! {
 }
 
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn cuda_event_elapsed_time(ms: Option<&mut f32>, start: CUevent, end: CUevent) -> Status {
+pub unsafe extern "C" fn cuda_event_elapsed_time(
+    ms: Option<&mut f32>,
+    start: CUevent,
+    end: CUevent,
+) -> Status {
     finish("cuda_event_elapsed_time", || {
         let ms = output(ms)?;
         // SAFETY: both events are live, and `ms` is writable.
@@ -67,22 +71,34 @@ pub unsafe extern "C" fn cuda_event_elapsed_time(ms: Option<&mut f32>, start: CU
 }
 
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn cuda_malloc_async(memory: Option<&mut *mut c_void>, size: usize, stream: CUstream) -> Status {
+pub unsafe extern "C" fn cuda_malloc_async(
+    memory: Option<&mut *mut c_void>,
+    size: usize,
+    stream: CUstream,
+) -> Status {
     finish("cuda_malloc_async", || {
         let memory = output(memory)?;
         // SAFETY: the stream is live.
-        unsafe { device_of(stream)?.pool()?.allocate_raw(size, stream) }.map(|new| *memory = pointer(new))
+        unsafe { device_of(stream)?.pool()?.allocate_raw(size, stream) }
+            .map(|new| *memory = pointer(new))
     })
 }
 
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn cuda_free_async(memory: *mut c_void, stream: CUstream) -> Status {
     // SAFETY: the stream is live, and the memory is the caller's to free.
-    finish("cuda_free_async", || unsafe { device_of(stream)?.pool()?.free_raw(address(memory), stream) })
+    finish("cuda_free_async", || unsafe {
+        device_of(stream)?.pool()?.free_raw(address(memory), stream)
+    })
 }
 
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn cuda_mem_set_async(to: *mut c_void, value: u8, count: usize, stream: CUstream) -> Status {
+pub unsafe extern "C" fn cuda_mem_set_async(
+    to: *mut c_void,
+    value: u8,
+    count: usize,
+    stream: CUstream,
+) -> Status {
     // SAFETY: the stream is live, and `to` holds `count` bytes.
     finish("cuda_mem_set_async", || unsafe { set(&device_of(stream)?, to, value, count, stream) })
 }
@@ -116,7 +132,13 @@ copies!(
 );
 
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn cuda_launch_host_function(stream: CUstream, function: CUhostFn, data: *mut c_void) -> Status {
+pub unsafe extern "C" fn cuda_launch_host_function(
+    stream: CUstream,
+    function: CUhostFn,
+    data: *mut c_void,
+) -> Status {
     // SAFETY: the stream is live, and the function accepts `data`.
-    finish("cuda_launch_host_function", || unsafe { call_later(&device_of(stream)?, stream, function, data) })
+    finish("cuda_launch_host_function", || unsafe {
+        call_later(&device_of(stream)?, stream, function, data)
+    })
 }

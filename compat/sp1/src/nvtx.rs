@@ -14,7 +14,9 @@ pub unsafe extern "C" fn nvtxDomainCreateARust(name: *const c_char) -> DomainHan
 
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn nvtxDomainDestroyARust(domain: DomainHandle) {
-    if let Some(destroy) = profiler().and_then(|api| api.domain_destroy).filter(|_| !domain.is_null()) {
+    if let Some(destroy) =
+        profiler().and_then(|api| api.domain_destroy).filter(|_| !domain.is_null())
+    {
         // SAFETY: the domain is live.
         unsafe { destroy(domain) }
     }

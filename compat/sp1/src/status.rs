@@ -34,7 +34,9 @@ pub fn finish(function: &'static str, body: impl FnOnce() -> Result<()>) -> Stat
     let known = match compat_common::guard(function, body) {
         Ok(()) => &CUDA_SUCCESS_CSL,
         Err(error) if error.kind() == ErrorKind::OutOfMemory => &CUDA_OUT_OF_MEMORY,
-        Err(error) if error.native_code() == Some(CUDA_ERROR_NOT_READY.0 as i32) => &CUDA_ERROR_NOT_READY_SLOP,
+        Err(error) if error.native_code() == Some(CUDA_ERROR_NOT_READY.0 as i32) => {
+            &CUDA_ERROR_NOT_READY_SLOP
+        }
         Err(error) => return keep(format!("{function}: {error}")),
     };
     // The compiler may copy a constant string, so the address has to come from the static itself.

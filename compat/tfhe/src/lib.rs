@@ -8,7 +8,9 @@
 use std::ffi::c_void;
 use std::ptr::null_mut;
 
-use compat_common::{Memory, address, classify, complain, copy, driver, guard, invalid, pointer, set};
+use compat_common::{
+    Memory, address, classify, complain, copy, driver, guard, invalid, pointer, set,
+};
 use cudalane::sys::driver::CUstream;
 use cudalane::{Device, ErrorKind, Result};
 
@@ -75,7 +77,9 @@ pub unsafe extern "C" fn cuda_destroy_stream(stream: CUstream, gpu: u32) {
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn cuda_synchronize_stream(stream: CUstream, gpu: u32) {
     // SAFETY: the stream is live.
-    on_gpu("cuda_synchronize_stream", gpu, |device| unsafe { driver!(device, cuStreamSynchronize(stream)) })
+    on_gpu("cuda_synchronize_stream", gpu, |device| unsafe {
+        driver!(device, cuStreamSynchronize(stream))
+    })
 }
 
 #[unsafe(no_mangle)]
@@ -86,7 +90,9 @@ pub extern "C" fn cuda_malloc(size: u64, gpu: u32) -> *mut c_void {
         let mut allocate = || unsafe { driver!(device, cuMemAlloc(&mut address, size as usize)) };
         match (size > 0).then(&mut allocate) {
             // The pool may be holding what is needed.
-            Some(Err(error)) if error.kind() == ErrorKind::OutOfMemory => device.trim().and_then(|()| allocate()),
+            Some(Err(error)) if error.kind() == ErrorKind::OutOfMemory => {
+                device.trim().and_then(|()| allocate())
+            }
             result => result.unwrap_or(Ok(())),
         }
         .map(|()| pointer(address))
@@ -99,20 +105,28 @@ pub unsafe extern "C" fn cuda_drop(memory: *mut c_void, gpu: u32) {
         // The driver waits before it frees plain memory, but not before it frees a pool's.
         device.synchronize()?;
         // SAFETY: the memory is the caller's to free, and this GPU's work on it has finished.
-        if memory.is_null() { Ok(()) } else { unsafe { driver!(device, cuMemFree(address(memory))) } }
+        if memory.is_null() {
+            Ok(())
+        } else {
+            unsafe { driver!(device, cuMemFree(address(memory))) }
+        }
     })
 }
 
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn cuda_malloc_async(size: u64, stream: CUstream, gpu: u32) -> *mut c_void {
     // SAFETY: the stream is live.
-    pointer(on_gpu("cuda_malloc_async", gpu, |device| unsafe { device.pool()?.allocate_raw(size as usize, stream) }))
+    pointer(on_gpu("cuda_malloc_async", gpu, |device| unsafe {
+        device.pool()?.allocate_raw(size as usize, stream)
+    }))
 }
 
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn cuda_drop_async(memory: *mut c_void, stream: CUstream, gpu: u32) {
     // SAFETY: the stream is live, and the memory is the caller's to free.
-    on_gpu("cuda_drop_async", gpu, |device| unsafe { device.pool()?.free_raw(address(memory), stream) })
+    on_gpu("cuda_drop_async", gpu, |device| unsafe {
+        device.pool()?.free_raw(address(memory), stream)
+    })
 }
 
 /// `on_device` says which of the two has to be device memory. No bytes touch no GPU.
@@ -126,7 +140,9 @@ unsafe fn checked_copy(
         on_gpu(function, gpu, |device| {
             let pointers = [("dest", dest.cast_const()), ("src", src)].into_iter().zip(on_device);
             let mut checked = pointers.filter(|(_, on_device)| *on_device);
-            checked.try_for_each(|((name, pointer), _)| require_device_memory(device, name, pointer))?;
+            checked.try_for_each(|((name, pointer), _)| {
+                require_device_memory(device, name, pointer)
+            })?;
             // SAFETY: the stream is live, and both pointers hold `size` bytes.
             unsafe { copy(device, dest, src, size as usize, stream) }
         })
@@ -150,7 +166,12 @@ copies! {
 }
 
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn cuda_memcpy_gpu_to_gpu(dest: *mut c_void, src: *const c_void, size: u64, gpu: u32) {
+pub unsafe extern "C" fn cuda_memcpy_gpu_to_gpu(
+    dest: *mut c_void,
+    src: *const c_void,
+    size: u64,
+    gpu: u32,
+) {
     if size > 0 {
         // SAFETY: the default stream is always live, and the rest is the caller's promise.
         unsafe {
@@ -162,7 +183,13 @@ pub unsafe extern "C" fn cuda_memcpy_gpu_to_gpu(dest: *mut c_void, src: *const c
 }
 
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn cuda_memset_async(dest: *mut c_void, value: u64, size: u64, stream: CUstream, gpu: u32) {
+pub unsafe extern "C" fn cuda_memset_async(
+    dest: *mut c_void,
+    value: u64,
+    size: u64,
+    stream: CUstream,
+    gpu: u32,
+) {
     if size > 0 {
         on_gpu("cuda_memset_async", gpu, |device| {
             require_device_memory(device, "dest", dest)?;

@@ -19,48 +19,48 @@ typedef enum bc_error {
 } bc_error;
 
 typedef struct bc_stream {
-  void *handle;
+  void* handle;
 } bc_stream;
 
 typedef struct bc_event {
-  void *handle;
+  void* handle;
 } bc_event;
 
 typedef struct bc_mem_pool {
-  void *handle;
+  void* handle;
 } bc_mem_pool;
 
-typedef void (*bc_host_fn)(void *user_data);
+typedef void (*bc_host_fn)(void* user_data);
 
 // The count is 0 where there is no driver.
-bc_error bc_get_device_count(int *count);
-bc_error bc_get_device(int *device_id);
+bc_error bc_get_device_count(int* count);
+bc_error bc_get_device(int* device_id);
 bc_error bc_set_device(int device_id);
-bc_error bc_mem_get_info(size_t *free, size_t *total);
+bc_error bc_mem_get_info(size_t* free, size_t* total);
 // The current device's access to another's memory. Doing either twice is fine.
 bc_error bc_device_enable_peer_access(int device_id);
 bc_error bc_device_disable_peer_access(int device_id);
 
 // The stream takes turns with the default stream. With blocking_sync, a wait sleeps.
-bc_error bc_stream_create(bc_stream *stream, bool blocking_sync);
+bc_error bc_stream_create(bc_stream* stream, bool blocking_sync);
 bc_error bc_stream_destroy(bc_stream stream);
 bc_error bc_stream_synchronize(bc_stream stream);
 bc_error bc_stream_wait_event(bc_stream stream, bc_event event);
-bc_error bc_launch_host_fn(bc_stream stream, bc_host_fn fn, void *user_data);
+bc_error bc_launch_host_fn(bc_stream stream, bc_host_fn fn, void* user_data);
 
-bc_error bc_event_create(bc_event *event, bool blocking_sync, bool disable_timing);
+bc_error bc_event_create(bc_event* event, bool blocking_sync, bool disable_timing);
 bc_error bc_event_destroy(bc_event event);
 bc_error bc_event_record(bc_event event, bc_stream stream);
 bc_error bc_event_synchronize(bc_event event);
 
-bc_error bc_mem_pool_create(bc_mem_pool *pool, int device_id);
+bc_error bc_mem_pool_create(bc_mem_pool* pool, int device_id);
 bc_error bc_mem_pool_destroy(bc_mem_pool pool);
 // A device's access to the pool's memory.
 bc_error bc_mem_pool_enable_peer_access(bc_mem_pool pool, int device_id);
 bc_error bc_mem_pool_disable_peer_access(bc_mem_pool pool, int device_id);
-bc_error bc_malloc_from_pool_async(void **ptr, size_t size, bc_mem_pool pool, bc_stream stream);
-bc_error bc_free_async(void *ptr, bc_stream stream);
-bc_error bc_memcpy_async(void *dst, const void *src, size_t count, bc_stream stream);
+bc_error bc_malloc_from_pool_async(void** ptr, size_t size, bc_mem_pool pool, bc_stream stream);
+bc_error bc_free_async(void* ptr, bc_stream stream);
+bc_error bc_memcpy_async(void* dst, const void* src, size_t count, bc_stream stream);
 
 // A transform of n = 2^log_values_count values of BN254's scalar field, with the generator 7.
 typedef struct ntt_configuration {
@@ -68,8 +68,8 @@ typedef struct ntt_configuration {
   bc_mem_pool mem_pool;
   bc_stream stream;
   // Each is device, pinned or pageable memory. They are the same, or do not overlap.
-  void *inputs;
-  void *outputs;
+  void* inputs;
+  void* outputs;
   unsigned log_values_count;
   // If true, the outputs are in natural order; if false, they are bit-reversed.
   bool bit_reversed_inputs;
@@ -82,10 +82,10 @@ typedef struct ntt_configuration {
   // Each is optional, and follows its copy. With device memory there is no copy, and it is unused.
   bc_event h2d_copy_finished;
   bc_host_fn h2d_copy_finished_callback;
-  void *h2d_copy_finished_callback_data;
+  void* h2d_copy_finished_callback_data;
   bc_event d2h_copy_finished;
   bc_host_fn d2h_copy_finished_callback;
-  void *d2h_copy_finished_callback_data;
+  void* d2h_copy_finished_callback_data;
 } ntt_configuration;
 
 bc_error ntt_execute_async(ntt_configuration configuration);

@@ -20,7 +20,9 @@ type Status = c_int;
 fn finish(function: &'static str, body: impl FnOnce() -> Result<()>) -> Status {
     let Err(error) = guard(function, body) else { return 0 };
     let status = match error.kind() {
-        ErrorKind::InvalidInput | ErrorKind::Overflow | ErrorKind::Misuse => CUDA_ERROR_INVALID_VALUE,
+        ErrorKind::InvalidInput | ErrorKind::Overflow | ErrorKind::Misuse => {
+            CUDA_ERROR_INVALID_VALUE
+        }
         ErrorKind::OutOfMemory => CUDA_ERROR_OUT_OF_MEMORY,
         ErrorKind::Unavailable => CUDA_ERROR_NO_DEVICE,
         ErrorKind::Unsupported => CUDA_ERROR_NOT_SUPPORTED,
@@ -65,12 +67,16 @@ pub extern "C" fn bc_mem_get_info(free: Option<&mut usize>, total: Option<&mut u
 
 #[unsafe(no_mangle)]
 pub extern "C" fn bc_device_enable_peer_access(owner: c_int) -> Status {
-    finish("bc_device_enable_peer_access", || Device::current()?.enable_peer_access(&device(owner)?))
+    finish("bc_device_enable_peer_access", || {
+        Device::current()?.enable_peer_access(&device(owner)?)
+    })
 }
 
 #[unsafe(no_mangle)]
 pub extern "C" fn bc_device_disable_peer_access(owner: c_int) -> Status {
-    finish("bc_device_disable_peer_access", || Device::current()?.disable_peer_access(&device(owner)?))
+    finish("bc_device_disable_peer_access", || {
+        Device::current()?.disable_peer_access(&device(owner)?)
+    })
 }
 
 #[unsafe(no_mangle)]
@@ -90,7 +96,11 @@ pub extern "C" fn bc_stream_create(stream: Option<&mut CUstream>, blocking_sync:
 }
 
 #[unsafe(no_mangle)]
-pub extern "C" fn bc_event_create(event: Option<&mut CUevent>, blocking_sync: bool, disable_timing: bool) -> Status {
+pub extern "C" fn bc_event_create(
+    event: Option<&mut CUevent>,
+    blocking_sync: bool,
+    disable_timing: bool,
+) -> Status {
     finish("bc_event_create", || {
         let event = output(event)?;
         let flags = (u32::from(blocking_sync) * CU_EVENT_BLOCKING_SYNC.0)
@@ -112,13 +122,24 @@ forward! {
 }
 
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn bc_launch_host_fn(stream: CUstream, function: CUhostFn, data: *mut c_void) -> Status {
+pub unsafe extern "C" fn bc_launch_host_fn(
+    stream: CUstream,
+    function: CUhostFn,
+    data: *mut c_void,
+) -> Status {
     // SAFETY: the stream is live, and the function accepts `data`.
-    finish("bc_launch_host_fn", || unsafe { call_later(&device_of(stream)?, stream, function, data) })
+    finish("bc_launch_host_fn", || unsafe {
+        call_later(&device_of(stream)?, stream, function, data)
+    })
 }
 
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn bc_memcpy_async(to: *mut c_void, from: *const c_void, count: usize, stream: CUstream) -> Status {
+pub unsafe extern "C" fn bc_memcpy_async(
+    to: *mut c_void,
+    from: *const c_void,
+    count: usize,
+    stream: CUstream,
+) -> Status {
     // SAFETY: the stream is live, and both pointers hold `count` bytes.
     finish("bc_memcpy_async", || unsafe { copy(&device_of(stream)?, to, from, count, stream) })
 }

@@ -4,7 +4,9 @@ use std::collections::hash_map::{Entry, HashMap};
 use std::ffi::{c_uint, c_void};
 use std::sync::{LazyLock, Mutex, PoisonError};
 
-use compat_common::{Memory, address, call_later, classify, copy, device_of, driver, invalid, overlap};
+use compat_common::{
+    Memory, address, call_later, classify, copy, device_of, driver, invalid, overlap,
+};
 use cudalane::sys::driver::{CUevent, CUhostFn, CUmemoryPool, CUstream};
 use cudalane::{Buffer, Device, Result, Stream, ViewMut};
 use cudalane_ops::ntt::{Field, Ntt, Order};
@@ -48,7 +50,9 @@ impl Notice {
             if !self.event.is_null() {
                 driver!(stream.device(), cuEventRecord(self.event, stream.as_raw()))?;
             }
-            self.callback.map_or(Ok(()), |_| call_later(stream.device(), stream.as_raw(), self.callback, self.data))
+            self.callback.map_or(Ok(()), |_| {
+                call_later(stream.device(), stream.as_raw(), self.callback, self.data)
+            })
         }
     }
 }
@@ -58,12 +62,15 @@ impl Configuration {
     fn plan(&self, stream: &Stream) -> Result<Ntt<Element>> {
         type Plans = HashMap<(Device, c_uint), Ntt<Element>>;
         static PLANS: LazyLock<Mutex<Plans>> = LazyLock::new(Mutex::default);
-        static FIELD: LazyLock<Result<Field<Element>>> = LazyLock::new(|| Field::bn254().with_generator(GENERATOR));
+        static FIELD: LazyLock<Result<Field<Element>>> =
+            LazyLock::new(|| Field::bn254().with_generator(GENERATOR));
 
         let field = FIELD.as_ref().map_err(Clone::clone)?;
         let (log_len, extension) = (self.log_values_count, self.log_extension_degree);
         if log_len.saturating_add(extension) > field.two_adicity() {
-            return Err(invalid(format!("2^{log_len} values extended by 2^{extension} are past the field's limit")));
+            return Err(invalid(format!(
+                "2^{log_len} values extended by 2^{extension} are past the field's limit"
+            )));
         }
         let mut plans = PLANS.lock().unwrap_or_else(PoisonError::into_inner);
         let plan = match plans.entry((stream.device().clone(), log_len)) {
@@ -85,9 +92,14 @@ impl Configuration {
         // SAFETY: the stream is live.
         let stream = unsafe { Stream::from_raw(&device_of(self.stream)?, self.stream) }?;
         let plan = self.plan(&stream)?;
-        let stream = if self.pool.is_null() { stream } else { stream.with_pool(&pools::find(self.pool)?)? };
+        let stream = if self.pool.is_null() {
+            stream
+        } else {
+            stream.with_pool(&pools::find(self.pool)?)?
+        };
         let (device, len) = (stream.device(), 1usize << self.log_values_count);
-        let (from, to, bytes) = (address(self.inputs), address(self.outputs), len * size_of::<Element>());
+        let (from, to, bytes) =
+            (address(self.inputs), address(self.outputs), len * size_of::<Element>());
         if from == 0 || to == 0 || (from != to && overlap((from, bytes), (to, bytes))) {
             return Err(invalid("the inputs or the outputs are null, or they overlap in part"));
         }
@@ -105,7 +117,9 @@ impl Configuration {
 
         if !on_device {
             // SAFETY: both hold `bytes`, and the notice is the caller's own.
-            stream.enqueue("upload", &mut target, |raw, to| unsafe { copy(device, to.cast(), self.inputs, bytes, raw) })?;
+            stream.enqueue("upload", &mut target, |raw, to| unsafe {
+                copy(device, to.cast(), self.inputs, bytes, raw)
+            })?;
             // SAFETY: as above.
             unsafe { self.uploaded.give(&stream) }?;
         }
@@ -118,7 +132,9 @@ impl Configuration {
         }?;
         if to_host {
             // SAFETY: both hold `bytes`, and the notice is the caller's own.
-            stream.enqueue("download", &target, |raw, from| unsafe { copy(device, self.outputs, from.cast(), bytes, raw) })?;
+            stream.enqueue("download", &target, |raw, from| unsafe {
+                copy(device, self.outputs, from.cast(), bytes, raw)
+            })?;
             // SAFETY: as above.
             unsafe { self.downloaded.give(&stream) }?;
         }

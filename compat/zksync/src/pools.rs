@@ -38,7 +38,9 @@ pub extern "C" fn bc_mem_pool_create(handle: Option<&mut CUmemoryPool>, ordinal:
 
 #[unsafe(no_mangle)]
 pub extern "C" fn bc_mem_pool_destroy(handle: CUmemoryPool) -> Status {
-    finish("bc_mem_pool_destroy", || pools().remove(&handle.addr()).map(drop).ok_or_else(|| unknown(handle)))
+    finish("bc_mem_pool_destroy", || {
+        pools().remove(&handle.addr()).map(drop).ok_or_else(|| unknown(handle))
+    })
 }
 
 #[unsafe(no_mangle)]
@@ -72,5 +74,7 @@ pub unsafe extern "C" fn bc_malloc_from_pool_async(
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn bc_free_async(memory: *mut c_void, stream: CUstream) -> Status {
     // SAFETY: the stream is live, and the memory is the caller's to free.
-    finish("bc_free_async", || unsafe { device_of(stream)?.pool()?.free_raw(address(memory), stream) })
+    finish("bc_free_async", || unsafe {
+        device_of(stream)?.pool()?.free_raw(address(memory), stream)
+    })
 }

@@ -27,7 +27,10 @@ fn encode(value: i8, code: &str) -> Vec<u8> {
         // The x87's format: a sign, 15 bits of exponent, and 64 of significand with the leading one.
         "f16" => {
             let bits = u128::from(f64::from(value).to_bits());
-            ((bits >> 63) << 79 | ((bits >> 52 & 0x7FF) + 15360) << 64 | 1 << 63 | (bits << 11) & (u64::MAX as u128))
+            ((bits >> 63) << 79
+                | ((bits >> 52 & 0x7FF) + 15360) << 64
+                | 1 << 63
+                | (bits << 11) & (u64::MAX as u128))
                 .to_le_bytes()
                 .into()
         }
@@ -39,7 +42,11 @@ pub fn add(suite: &mut Suite) {
     suite.test("files_are_read_as_people_save_them", &[], || {
         let sandbox = sandbox();
         let codes = ["b1", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8", "f16"];
-        for (index, code) in codes.into_iter().filter(|&code| code != "f16" || cfg!(target_arch = "x86_64")).enumerate() {
+        for (index, code) in codes
+            .into_iter()
+            .filter(|&code| code != "f16" || cfg!(target_arch = "x86_64"))
+            .enumerate()
+        {
             let values: [i8; 6] = match &code[..1] {
                 "b" => [1, 1, 0, 0, 1, 0],
                 "u" => [1, 2, 3, 0, 5, 127],
@@ -49,20 +56,35 @@ pub fn add(suite: &mut Suite) {
                 let order = if fortran { [0, 3, 1, 4, 2, 5] } else { [0, 1, 2, 3, 4, 5] };
                 let mut elements = order.map(|at| encode(values[at], code));
                 elements.iter_mut().filter(|_| big).for_each(|bytes| bytes.reverse());
-                let mark = if code.ends_with('1') { '|' } else if big { '>' } else { '<' };
+                let mark = if code.ends_with('1') {
+                    '|'
+                } else if big {
+                    '>'
+                } else {
+                    '<'
+                };
                 let header = header(&format!("{mark}{code}"), fortran, &[2, 3]);
                 sandbox.write("a.npy", &npy(1 + index as u8 % 3, &header, &elements.concat()));
                 sandbox.run(RUN).succeeds();
-                assert_eq!(sandbox.load::<f32>("out.npy"), (vec![2, 3], values.map(f32::from).into()), "{header}");
+                assert_eq!(
+                    sandbox.load::<f32>("out.npy"),
+                    (vec![2, 3], values.map(f32::from).into()),
+                    "{header}"
+                );
             }
         }
         Ok(())
     });
     suite.test("old_headers_and_pipes_work", &[], || {
         let mut sandbox = sandbox();
-        sandbox.write("old.npy", &npy(1, "{'descr': '|u1', 'fortran_order': False, 'shape': (1L, 3L)}", &[4, 5, 6]));
+        sandbox.write(
+            "old.npy",
+            &npy(1, "{'descr': '|u1', 'fortran_order': False, 'shape': (1L, 3L)}", &[4, 5, 6]),
+        );
         sandbox.prelude = "mkfifo in; cat old.npy > in &".into();
-        sandbox.run("gemm in identity.npy --device cpu -o /dev/stdout | cat > piped.npy").succeeds();
+        sandbox
+            .run("gemm in identity.npy --device cpu -o /dev/stdout | cat > piped.npy")
+            .succeeds();
         assert_eq!(sandbox.load::<f32>("piped.npy").1, [4.0, 5.0, 6.0]);
         Ok(())
     });
@@ -84,8 +106,14 @@ pub fn add(suite: &mut Suite) {
             (npy(1, "{'descr': '<f4'}", &[]), "malformed"),
             (npy(1, &"(".repeat(60_000), &[]), "does not describe"),
             (npy(1, &"-".repeat(60_000), &[]), "header"),
-            (npy(1, "{'descr': '<f4', 'fortran_order': False, 'shape': (-1, 3)}", &[]), "malformed"),
-            (npy(1, "{'descr': [('x', '<f4')], 'fortran_order': False, 'shape': (1, 3)}", &[]), "records"),
+            (
+                npy(1, "{'descr': '<f4', 'fortran_order': False, 'shape': (-1, 3)}", &[]),
+                "malformed",
+            ),
+            (
+                npy(1, "{'descr': [('x', '<f4')], 'fortran_order': False, 'shape': (1, 3)}", &[]),
+                "records",
+            ),
             (with("<c8", &[1, 3]), "complex"),
             (with("<U4", &[1, 3]), "not a real or integer"),
             (with("|O", &[1, 3]), "not a real or integer"),
@@ -125,7 +153,11 @@ pub fn add(suite: &mut Suite) {
         for mib in (30..200).step_by(9).chain([4000]) {
             sandbox.prelude = format!("export RAYON_NUM_THREADS=8; ulimit -v {}", mib << 10);
             let ran = sandbox.run("gemm a.npy a.npy -o out.npy --device cpu");
-            assert!(ran.code == Some(0) || ran.stderr.contains("out of memory"), "{mib} MiB: {}", ran.stderr);
+            assert!(
+                ran.code == Some(0) || ran.stderr.contains("out of memory"),
+                "{mib} MiB: {}",
+                ran.stderr
+            );
             codes.insert(ran.code);
         }
         assert!(codes.into_iter().eq([Some(0), Some(1)]));
@@ -143,7 +175,9 @@ pub fn add(suite: &mut Suite) {
         assert_eq!(fs::read_dir(sandbox.path(""))?.count(), 4);
 
         sandbox.prelude.clear();
-        sandbox.run("gemm a.npy identity.npy -o missing/out.npy").fails(1, &["cannot write missing/out.npy"]);
+        sandbox
+            .run("gemm a.npy identity.npy -o missing/out.npy")
+            .fails(1, &["cannot write missing/out.npy"]);
         sandbox.run("gemm a.npy identity.npy -o .").fails(1, &["folder"]);
         sandbox.run(RUN).succeeds();
         assert_eq!(sandbox.load::<f32>("real.npy").0, [10_000, 3]);

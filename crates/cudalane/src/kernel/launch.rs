@@ -60,12 +60,19 @@ impl Kernel {
     /// # Safety
     /// `stream` is a live stream of this kernel's device. `arguments` suit the kernel, and the
     /// caller orders its use of memory. The kernel is not dropped until it has run.
-    pub unsafe fn launch_raw(&self, stream: CUstream, grid: Grid, arguments: *mut *mut c_void) -> Result<()> {
+    pub unsafe fn launch_raw(
+        &self,
+        stream: CUstream,
+        grid: Grid,
+        arguments: *mut *mut c_void,
+    ) -> Result<()> {
         self.0.device.require_cuda(OPERATION)?;
         let shape = self.check_grid(&grid)?;
         match &self.0.loaded {
             // SAFETY: by the caller's promise.
-            Some(loaded) if !shape.blocks.contains(&0) => unsafe { loaded.launch(stream, &grid, &shape, arguments) },
+            Some(loaded) if !shape.blocks.contains(&0) => unsafe {
+                loaded.launch(stream, &grid, &shape, arguments)
+            },
             _ => Ok(()),
         }
     }

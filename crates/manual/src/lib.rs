@@ -1,0 +1,21 @@
+//! Makes each page of the manual a documentation test.
+
+macro_rules! pages {
+    ($($name:ident: $path:literal),* $(,)?) => {$(
+        #[cfg(doctest)]
+        #[doc = include_str!(concat!("../../../", $path))]
+        mod $name {}
+    )*};
+}
+
+pages! {
+    readme: "README.md",
+    guide: "docs/guide.md",
+    safety: "docs/safety.md",
+    kernels: "docs/kernels.md",
+    gpus: "docs/multi-gpu.md",
+    gemm: "docs/gemm.md",
+    attention: "docs/attention.md",
+    conv: "docs/conv.md",
+    ntt: "docs/ntt.md",
+}
