@@ -7,7 +7,7 @@ use std::collections::HashMap;
 
 use cudalane_sys::driver::*;
 
-use crate::memory::{Access, Origin, is_device_address};
+use crate::memory::{Access, Origin};
 use crate::schedule::Work;
 use crate::world::{Outcome, World, require};
 
@@ -107,8 +107,7 @@ impl World {
             }),
             // Only the addresses are known, so each is checked as a use of no bytes.
             _ => {
-                let pointers =
-                    arguments.iter().filter(|&&value| is_device_address(value) && value >> 61 == 0);
+                let pointers = arguments.iter().filter(|&&value| self.was_allocated(value));
                 let accesses = pointers.map(|&address| span(address, 0, false)).collect();
                 Work::new("a kernel's argument", accesses, true, |_, _| {})
             }

@@ -7,7 +7,7 @@ use std::ops::Range;
 use cudalane_sys::driver::*;
 
 use crate::clock::{Clock, Point};
-use crate::world::{MEMORY, Outcome, World, require};
+use crate::world::{FIRST_HANDLE, MEMORY, Outcome, World, require};
 
 /// Device addresses start here, above any of the host's.
 const DEVICE_SPACE: u64 = 1 << 60;
@@ -120,6 +120,12 @@ impl World {
         for pool in self.pools.values_mut() {
             pool.reserved = pool.reserved.min(pool.threshold).max(pool.used);
         }
+    }
+
+    /// Whether a value lies among the device addresses handed out so far, and so is not just data.
+    pub fn was_allocated(&self, value: u64) -> bool {
+        let handle = value.wrapping_sub(DEVICE_SPACE) >> 32;
+        (FIRST_HANDLE..=FIRST_HANDLE + self.handles).contains(&(handle as usize))
     }
 
     /// The block that holds `address`, and where it starts.
