@@ -23,7 +23,7 @@ use crate::{Float, Kernels};
 /// and C is m × n.
 ///
 /// Each element of the product is within (k + 16)·2⁻²⁴·Σ|a||b| of the exact one, however the inputs
-/// are scaled. NaN and infinity spread as in IEEE arithmetic, and the same call gives the same bits.
+/// are scaled. NaN and infinity spread as in IEEE arithmetic, and a call repeats its bits.
 ///
 /// ```
 /// use cudalane::Device;
@@ -107,7 +107,8 @@ impl Gemm {
 
     /// Queues the product on `stream`, without waiting for it.
     ///
-    /// The workspace comes from the stream's pool, and is at most 1 MiB larger than A and B together.
+    /// The workspace comes from the stream's pool, and is at most 1 MiB larger than A and B
+    /// together.
     ///
     /// # Errors
     /// [`InvalidInput`](cudalane::ErrorKind::InvalidInput) if a buffer is too short, a leading

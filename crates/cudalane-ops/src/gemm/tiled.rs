@@ -40,8 +40,8 @@ pub(super) static TILES: LazyLock<[Tile; 6]> = LazyLock::new(|| {
     ]
 });
 
-/// The tile that computes what the tensor-core kernel rejects. Its panes have to divide a patch, and
-/// it is small so that a few rejected patches cost little.
+/// The tile that computes what the tensor-core kernel rejects. Its panes have to divide a patch,
+/// and it is small so that a few rejected patches cost little.
 const REPAIR: usize = 1;
 
 pub(super) fn units() -> impl Iterator<Item = &'static Unit> {

@@ -1,4 +1,4 @@
-/// Sizes as `[m, n, k, batches]`. A test of the planner checks that they reach every kernel variant.
+/// Sizes as `[m, n, k, batches]`. A test of the planner checks that they reach every variant.
 pub const SHAPES: &[[usize; 4]] = &[
     [1, 1, 1, 1],
     [3, 5, 0, 2],
