@@ -4,6 +4,7 @@
 ///
 /// This names the input first in either direction, so the inverse of `Nr` is `Rn`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
 pub enum Order {
     /// Natural in, natural out.
     #[default]
