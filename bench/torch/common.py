@@ -47,7 +47,8 @@ def randn(*shape: int) -> torch.Tensor:
 
 def relative_error(result: torch.Tensor, exact: torch.Tensor) -> float:
     """Return the relative L2 error. `exact` is f64, and may cover only the leading entries."""
-    return float((result[: len(exact)].double() - exact).norm() / exact.norm())
+    error = (result[: len(exact)].double() - exact).norm()
+    return float(error / exact.norm()) if error else 0.0
 
 
 def median_ms(run: Callable[[], object]) -> float:

@@ -16,6 +16,8 @@ from common import Measurement, allow_tf32, describe_setup, measure, randn
 from torch.nn import functional
 
 EPSILON = 1e-5
+# Errors are measured on the first images: two, or as many as hold this many values.
+CHECKED_INPUTS = 1 << 16
 # Layers of ResNet-50.
 REFERENCE = [
     "32x3x224x224 64x3x7x7 s2 p3,3 d1 g1",
@@ -61,9 +63,11 @@ class Layer:
 def measurements(layer: Layer, precisions: list[str]) -> Iterator[Measurement]:
     """Time both of PyTorch's paths in each precision."""
     x, w, norm = randn(*layer.images), randn(*layer.filters), randn(4, layer.filters[0])
-    norm[3] = norm[3].abs() + 0.5
+    # A positive beta keeps ReLU from clearing the whole of a small result.
+    norm[1], norm[3] = norm[1].abs(), norm[3].abs() + 0.5
+    checked = x[: max(2, CHECKED_INPUTS // x[0].numel())]
     torch.backends.cudnn.benchmark = False
-    exact = layer.separate(x[:2].double(), w.double(), norm.double())
+    exact = layer.separate(checked.double(), w.double(), norm.double())
     torch.backends.cudnn.benchmark = True
     gamma, beta, mean, variance = norm
     scale = gamma / (variance + EPSILON).sqrt()
