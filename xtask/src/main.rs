@@ -3,6 +3,7 @@
 #[cfg(feature = "bindings")]
 mod bindings;
 mod bundle;
+mod chart;
 mod kernels;
 mod ptx;
 
@@ -15,6 +16,12 @@ use clap::Parser;
 enum Task {
     /// Write dist/, which runs the tests and benchmarks on a GPU host without Rust
     GpuBundle,
+    /// Draw docs/speedups.svg
+    Chart {
+        /// Files that hold the output of `cudalane bench --json`
+        #[arg(required = true)]
+        reports: Vec<std::path::PathBuf>,
+    },
     /// Check that NVRTC compiles every built-in kernel
     Kernels {
         #[arg(default_values = kernels::ARCHITECTURES)]
@@ -43,6 +50,7 @@ fn main() -> anyhow::Result<()> {
     match Task::parse() {
         Task::GpuBundle => bundle::write(),
         Task::Kernels { architectures } => kernels::compile(&architectures),
+        Task::Chart { reports } => chart::draw(&reports),
         Task::Ptx { check } => ptx::generate(check),
         #[cfg(feature = "bindings")]
         Task::Bindings { include } => bindings::generate(&include),

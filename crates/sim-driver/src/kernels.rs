@@ -1,6 +1,6 @@
 //! Libraries and their kernels.
 //!
-//! PTX is read only for its declarations. The kernels of the runtime's tests are carried out here
+//! Code is read only for its declarations. The kernels of the runtime's tests are carried out here
 //! by name. Any other is opaque: its arguments are checked, and it changes nothing.
 
 use std::collections::HashMap;
@@ -15,8 +15,8 @@ pub const DEFAULT_SHARED: usize = 48 << 10;
 
 #[derive(Default)]
 pub struct Library {
-    /// Each kernel's parameter sizes. `None` for a binary, which is not read.
-    pub entries: Option<HashMap<String, Vec<usize>>>,
+    /// Each kernel's parameter sizes.
+    pub entries: HashMap<String, Vec<usize>>,
     /// Each global's address and size. The one with no name stands for the code.
     pub globals: HashMap<String, (u64, usize)>,
 }
@@ -46,7 +46,7 @@ fn words(bytes: &[u8]) -> Vec<u32> {
 impl World {
     pub fn load(&mut self, gpu: usize, ptx: Option<&str>) -> Outcome<Library> {
         let mut globals = vec![(String::new(), 1)];
-        let mut entries = None;
+        let mut entries = HashMap::new();
         if let Some(ptx) = ptx {
             require(ptx.contains(".target"), CUDA_ERROR_INVALID_PTX)?;
             let entry = |text: &str| {
@@ -54,7 +54,7 @@ impl World {
                 let sizes = parameters.split(',').filter_map(declaration).map(|(_, size)| size);
                 Some((name.trim().to_owned(), sizes.collect()))
             };
-            entries = Some(ptx.split(".entry").skip(1).filter_map(entry).collect());
+            entries = ptx.split(".entry").skip(1).filter_map(entry).collect();
             let lines =
                 ptx.lines().map(|line| line.trim_start_matches(".visible ").trim_end_matches(';'));
             globals

@@ -15,6 +15,7 @@
 
 mod api;
 mod clock;
+mod cubin;
 mod kernels;
 mod libraries;
 mod memory;

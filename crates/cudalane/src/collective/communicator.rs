@@ -13,7 +13,7 @@ use crate::backend::Context;
 use crate::error::{ensure, error};
 use crate::memory::Allocation;
 use crate::operand::{Access, Accesses};
-use crate::order::Marker;
+use crate::order::{Marker, Point};
 use crate::stream::Reach;
 use crate::sync::lock;
 use crate::{Device, DeviceKind, Result, Stream, View, ViewMut};
@@ -92,9 +92,7 @@ impl Communicator {
         size: usize,
         timeout: Duration,
     ) -> Result<Self> {
-        let link = Arc::new(Link::start(context, id, rank, size)?);
-        let handle = lock(&link.state).clone()?;
-        link.settle("join", handle, Deadline::after(timeout))?;
+        let link = Arc::new(Link::join(context, id, rank, size, Deadline::after(timeout))?);
         let (device, watchdog) = (context.device(), watchdog::start(&link)?);
         let owner = Allocation::token(&device, link.clone());
         Ok(Self { device, rank, size, timeout, native: Some(Native { link, owner, watchdog }) })
@@ -257,6 +255,22 @@ impl Communicator {
         from: usize,
     ) -> Result<()> {
         self.group(stream, |group| group.receive(data, from))
+    }
+}
+
+/// If its work has finished, this closes at once, so that a program can then exit without cutting
+/// its last sends short.
+impl Drop for Communicator {
+    fn drop(&mut self) {
+        let finished = |(timeline, number): &Point| {
+            timeline.event_covering(*number).and_then(|event| event.poll()).unwrap_or(false)
+        };
+        if let Some(Native { link, owner, .. }) = &self.native
+            && self.device.usable("drop").is_ok()
+            && owner.ledger.conflicts(true).iter().all(finished)
+        {
+            link.close();
+        }
     }
 }
 

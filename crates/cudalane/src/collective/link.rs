@@ -5,7 +5,7 @@
 
 use std::ffi::{c_char, c_int};
 use std::ptr::{null, null_mut};
-use std::sync::Mutex;
+use std::sync::{Mutex, mpsc};
 use std::time::Duration;
 
 use cudalane_sys::nccl::*;
@@ -21,6 +21,7 @@ use crate::{Error, ErrorKind, Result};
 /// Polls spin for this many rounds, which covers queueing an operation, and then sleep.
 const SPINS: usize = 2000;
 const PAUSE: Duration = Duration::from_micros(200);
+const CLOSING_TIME: Duration = Duration::from_secs(10);
 
 /// `ncclConfig_t` as NCCL 2.17 had it. Later versions read its size and version, and default the rest.
 #[repr(C)]
@@ -67,8 +68,8 @@ pub(super) fn new_id() -> Result<Id> {
 }
 
 impl Link {
-    /// Starts to join. It is usable after [`settle`](Self::settle).
-    pub fn start(context: &'static Context, id: Id, rank: usize, size: usize) -> Result<Self> {
+    /// Returns once every rank has joined.
+    pub fn join(context: &'static Context, id: Id, rank: usize, size: usize, deadline: Deadline) -> Result<Self> {
         let (api, mut handle) = (cudalane_sys::nccl()?, null_mut());
         let mut configuration = Configuration {
             size: size_of::<Configuration>(),
@@ -94,7 +95,8 @@ impl Link {
             check(api, "join", status)
         });
         let link = Self { api, context, state: Mutex::new(Ok(Handle(handle))) };
-        started.map(|()| link)
+        let joined = started.and_then(|()| link.settle("join", Handle(handle), deadline));
+        joined.inspect_err(|error| link.abort(&mut lock(&link.state), error)).map(|()| link)
     }
 
     /// Whether NCCL has finished queueing, or the failure that it met in the background.
@@ -137,8 +139,23 @@ impl Link {
         }
     }
 
+    /// Frees a communicator whose work has finished.
+    ///
+    /// A finished send can still be on its way out, and freeing waits for it. If the receiver has
+    /// stalled, the wait is left to a thread of its own.
+    pub fn close(&self) {
+        let closed = Err(error!(Misuse, "drop", "the communicator was dropped"));
+        let Ok(handle) = std::mem::replace(&mut *lock(&self.state), closed) else { return };
+        let (api, context, (done, wait)) = (self.api, self.context, mpsc::channel());
+        // SAFETY: the communicator is live, and is not used again.
+        let destroy = move || Ok(unsafe { api.ncclCommDestroy()?(handle.get()) });
+        if std::thread::Builder::new().spawn(move || done.send(context.bound("drop", destroy))).is_ok() {
+            let _ = wait.recv_timeout(CLOSING_TIME);
+        }
+    }
+
     /// Stops the communicator's queued work, frees it, and makes every later use fail with `cause`.
-    fn abort(&self, state: &mut Result<Handle<ncclComm>>, cause: &Error) {
+    pub fn abort(&self, state: &mut Result<Handle<ncclComm>>, cause: &Error) {
         if let Ok(handle) = state.as_ref().copied() {
             *state = Err(cause.clone().noting("the communicator has been shut down"));
             // SAFETY: the communicator is live or null, and is not used again.
@@ -149,8 +166,7 @@ impl Link {
 }
 
 impl Drop for Link {
-    /// It is dropped after its work has finished. Unlike destroying, aborting waits for no one.
     fn drop(&mut self) {
-        self.abort(&mut lock(&self.state), &error!(Misuse, "drop", "the communicator was dropped"));
+        self.close();
     }
 }

@@ -164,7 +164,7 @@ impl Context {
         free(reaper.handle())
     }
 
-    pub fn reaper(&'static self) -> Result<&'static Stream> {
+    fn reaper(&'static self) -> Result<&'static Stream> {
         get_or_try(&self.state.reaper, || {
             Stream::create(&self.device(), StreamOptions::new(), None)
         })

@@ -182,6 +182,19 @@ impl Timeline {
         unsafe { call!(context, on stream, cuStreamSynchronize(stream)) }
     }
 
+    /// Whether all the work so far has finished.
+    pub fn is_idle(self: &Arc<Self>) -> Result<bool> {
+        let Some(context) = self.device.context() else { return Ok(true) };
+        let (number, query) = (self.issued(), context.api.cuStreamQuery()?);
+        // SAFETY: the stream is live.
+        let live = self.if_live(|stream| context.query("cuStreamQuery", || unsafe { query(stream) }));
+        let idle = live.unwrap_or_else(|| self.record(Marker::PLAIN)?.is_complete())?;
+        if idle {
+            self.note_completed(number);
+        }
+        Ok(idle)
+    }
+
     /// Whether a dropped stream's work is now known to have finished.
     pub fn poll_retired(&self) -> bool {
         let finished = match self.life.try_read().as_deref() {

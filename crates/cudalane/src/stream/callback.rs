@@ -50,8 +50,10 @@ extern "C" fn run_queued(id: *mut c_void) {
     scope::within(Scope::Callback, || callback.map(Callback::run));
 }
 
-pub(super) fn has_queued_callbacks(context: &Context) -> bool {
-    lock(&QUEUED).values().any(|callback| callback.is_on(context))
+/// The stream of the oldest callback that has yet to run.
+pub(super) fn awaiting_callback(context: &Context) -> Option<Arc<Timeline>> {
+    let queued = lock(&QUEUED);
+    queued.values().find(|callback| callback.is_on(context)).map(|callback| callback.timeline.clone())
 }
 
 /// Drops the callbacks of a lost device, which will never run.

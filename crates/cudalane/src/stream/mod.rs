@@ -166,14 +166,7 @@ impl Stream {
     /// Whether all the work queued so far has finished.
     pub fn is_idle(&self) -> Result<bool> {
         self.ready_outside_capture("query")?;
-        let Some(context) = self.device().context() else { return Ok(true) };
-        let (number, query) = (self.timeline().issued(), context.api.cuStreamQuery()?);
-        // SAFETY: the stream is live.
-        let idle = context.query("cuStreamQuery", || unsafe { query(self.handle()) })?;
-        if idle {
-            self.timeline().note_completed(number);
-        }
-        Ok(idle)
+        self.timeline().is_idle()
     }
 
     /// How many waits for other streams were inserted here automatically.

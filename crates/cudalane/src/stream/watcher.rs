@@ -7,7 +7,7 @@ use std::sync::{Arc, Condvar, Mutex, MutexGuard, Weak};
 use std::task::Waker;
 use std::time::{Duration, Instant};
 
-use super::callback::has_queued_callbacks;
+use super::callback::awaiting_callback;
 use super::{Event, free_orphaned_callbacks};
 use crate::Result;
 use crate::backend::Context;
@@ -75,15 +75,16 @@ impl Watcher {
             let waited = self.arrival.wait_timeout_while(state, pause, |s| s.arrivals.is_empty());
             let (mut state, _) = unpoison(waited);
             waiters.append(&mut state.arrivals);
-            if waiters.is_empty() && !has_queued_callbacks(context) {
+            let awaited = awaiting_callback(context);
+            if waiters.is_empty() && awaited.is_none() {
                 state.running = false;
                 return;
             }
             drop(state);
 
-            if waiters.is_empty() {
-                // Any call that reaches the device reports a fault, and the door latches it.
-                let _ = context.reaper().and_then(|stream| stream.is_idle());
+            if let (Some(timeline), true) = (awaited, waiters.is_empty()) {
+                // The answer does not matter: a query meets any fault, and the door latches it.
+                let _ = timeline.is_idle();
             }
             pause = IDLE_PAUSE;
             waiters.retain(|waiter| {

@@ -60,10 +60,13 @@ impl Mixer {
     }
 }
 
-/// Stops a GPU's stream until the result is dropped.
+/// Stops a GPU's stream until the result is dropped. If that takes 10 s, the next wait is an error.
 pub fn block(stream: &Stream) -> Result<mpsc::Sender<()>> {
     let (release, wait) = mpsc::channel();
-    stream.callback(move || while wait.recv().is_ok() {})?;
+    stream.callback(move || {
+        let released = wait.recv_timeout(std::time::Duration::from_secs(10));
+        assert_eq!(released, Err(mpsc::RecvTimeoutError::Disconnected), "the host waited for this stream");
+    })?;
     Ok(release)
 }
 

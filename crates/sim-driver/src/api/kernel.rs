@@ -68,7 +68,10 @@ entries! {
         require(!too_new, CUDA_ERROR_INVALID_IMAGE)?;
         // SAFETY: an image that is not a binary is terminated PTX.
         let ptx = (!is_cubin && start[..2] != [0x50, 0xED]).then(|| unsafe { CStr::from_ptr(image) });
-        let library = world.load(gpu, ptx.map(CStr::to_string_lossy).as_deref())?;
+        let mut library = world.load(gpu, ptx.map(CStr::to_string_lossy).as_deref())?;
+        if is_cubin {
+            library.entries = world.cubin_entries(image.expose_provenance());
+        }
         *handle = world.new_handle();
         world.libraries.insert(*handle, library);
         Ok(())
@@ -89,10 +92,8 @@ entries! {
 
     fn cuLibraryGetKernel(world, handle: &mut usize, library: usize, name: *const c_char) {
         let name = text(name);
-        let parameters = match &world.library(library)?.entries {
-            Some(entries) => entries.get(&name).ok_or(CUDA_ERROR_NOT_FOUND)?.clone(),
-            None => Vec::new(),
-        };
+        let parameters = world.library(library)?.entries.get(&name);
+        let parameters = parameters.ok_or(CUDA_ERROR_NOT_FOUND)?.clone();
         *handle = world.new_handle();
         world.kernels.insert(*handle, Kernel { library, name, parameters, most_shared: DEFAULT_SHARED });
         Ok(())
