@@ -28,6 +28,7 @@ const DRIVER: &str = "Init DriverGetVersion GetErrorName GetErrorString DeviceGe
     KernelGetFunction KernelGetAttribute KernelSetAttribute KernelGetParamInfo
     OccupancyMaxActiveBlocksPerMultiprocessor OccupancyMaxPotentialBlockSize
     OccupancyMaxActiveClusters LaunchKernel LaunchKernelEx LaunchHostFunc
+    ThreadExchangeStreamCaptureMode
     GraphInstantiateWithFlags GraphLaunch GraphDestroy GraphExecDestroy";
 
 const DRIVER_TYPES: &str = "CU(stream|event|ctx)_flags|CUpointer_attribute|CUmemorytype";

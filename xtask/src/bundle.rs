@@ -109,8 +109,10 @@ pub fn write() -> Result<()> {
     ] {
         run(Command::new("cp").arg("-R").args(sources.split(' ')).arg(stage.join(folder)))?;
     }
-    let payload = dist.join("payload.tar.gz");
-    run(Command::new("tar").arg("-czf").arg(&payload).arg("-C").arg(&stage).arg("."))?;
+    let payload = dist.join("payload.tar.xz");
+    // The binaries share most of their code, which a large dictionary stores once.
+    let pack = ["--sort=name", "-I", "xz -T1 --lzma2=preset=1,dict=32MiB", "-cf"];
+    run(Command::new("tar").args(pack).arg(&payload).arg("-C").arg(&stage).arg("."))?;
     fs::remove_dir_all(stage)?;
     fs::copy(crate::workspace().join("xtask/run"), dist.join("run"))?;
 

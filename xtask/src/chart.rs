@@ -29,7 +29,10 @@ pub fn draw(reports: &[PathBuf]) -> Result<()> {
         let rows = rows.iter().filter(|row| row["suite"] == suite);
         rows.filter_map(|row| row["peers"][0]["speedup"].as_f64()).collect::<Vec<_>>()
     });
-    ensure!(speedups.iter().all(|suite| !suite.is_empty()), "each of the four suites needs its peer's times");
+    ensure!(
+        speedups.iter().all(|suite| !suite.is_empty()),
+        "each of the four suites needs its peer's times"
+    );
     let most = speedups.iter().flatten().fold(1.0f64, |most, &one| most.max(one)).ceil();
     let (x, bottom) = (|speedup: f64| LEFT + PLOT * speedup / most, 40 + ROW * SUITES.len());
 
@@ -48,7 +51,11 @@ pub fn draw(reports: &[PathBuf]) -> Result<()> {
         let y = 40 + ROW * index + ROW / 2;
         writeln!(svg, "<text x='10' y='{}'>{suite}, beside {peer}</text>", y + 5)?;
         for &speedup in speedups {
-            writeln!(svg, "<circle cx='{:.1}' cy='{y}' r='6' fill='{colour}' fill-opacity='.55'/>", x(speedup))?;
+            writeln!(
+                svg,
+                "<circle cx='{:.1}' cy='{y}' r='6' fill='{colour}' fill-opacity='.55'/>",
+                x(speedup)
+            )?;
         }
     }
     Ok(std::fs::write(crate::workspace().join("docs/speedups.svg"), svg + "</svg>\n")?)

@@ -10,8 +10,11 @@ use cudalane_ops::ntt::{Element, Field, Lde, Ntt, Order};
 use cudalane_ops::{Attention, Conv, ConvWeights, Gemm, Kernels};
 use testkit::{Need, Outcome, Rng, Suite, assert_error, gaussian, relative_error, sim};
 
-const DRIVER_ONLY: [(&str, &str); 3] =
-    [("CUDALANE_NVRTC", "/missing"), ("CUDALANE_KERNELS", ""), ("CUDALANE_CACHE", "/dev/null/cache")];
+const DRIVER_ONLY: [(&str, &str); 3] = [
+    ("CUDALANE_NVRTC", "/missing"),
+    ("CUDALANE_KERNELS", ""),
+    ("CUDALANE_CACHE", "/dev/null/cache"),
+];
 
 /// Runs shapes that take different kernels, on leading parts of `data`.
 fn reals(stream: &Stream, kernels: Kernels, data: &Buffer<f32>) -> Result<Vec<Buffer<f32>>> {
@@ -22,9 +25,13 @@ fn reals(stream: &Stream, kernels: Kernels, data: &Buffer<f32>) -> Result<Vec<Bu
         outputs.push(c);
     }
     for [queries, keys, dimension] in [[200, 200, 64], [1, 900, 128], [70, 90, 200]] {
-        let (q, k) = (data.slice(..2 * queries * dimension)?, data.slice(1..=2 * keys * dimension)?);
+        let (q, k) =
+            (data.slice(..2 * queries * dimension)?, data.slice(1..=2 * keys * dimension)?);
         let mut out = stream.zeros(q.len())?;
-        Attention::new(1, 2, queries, keys, dimension).causal(true).kernels(kernels).run(stream, q, k, k, &mut out)?;
+        Attention::new(1, 2, queries, keys, dimension)
+            .causal(true)
+            .kernels(kernels)
+            .run(stream, q, k, k, &mut out)?;
         outputs.push(out);
     }
     for (filters, groups) in [([64, 32, 3, 3], 1), ([32, 1, 3, 3], 32), ([96, 32, 1, 1], 1)] {
@@ -40,7 +47,8 @@ fn reals(stream: &Stream, kernels: Kernels, data: &Buffer<f32>) -> Result<Vec<Bu
 
 fn transforms<E: Element>(stream: &Stream, field: Field<E>) -> Result<Vec<u8>> {
     const LEN: usize = 1 << 13;
-    let powers: Vec<E> = (0..LEN as u64).map(|power| field.pow(field.generator(), power * power)).collect();
+    let powers: Vec<E> =
+        (0..LEN as u64).map(|power| field.pow(field.generator(), power * power)).collect();
     let (mut data, mut extended) = (stream.upload(&powers)?, stream.zeros(2 * LEN)?);
     Ntt::new(stream, &field, LEN)?.with_order(Order::Rn).inverse_in_place(stream, &mut data)?;
     Lde::new(stream, &field, LEN, 2)?.extend(stream, &data, &mut extended)?;
@@ -52,8 +60,10 @@ type Results = (Vec<Vec<f32>>, Vec<Vec<u8>>);
 /// The real operations run in a graph, whose replay is on another stream.
 fn run(device: &Device, kernels: Kernels) -> Result<Results> {
     let (stream, other) = (device.stream()?, device.stream()?);
-    let (data, mut outputs) = (stream.upload(&gaussian(&mut Rng::with_seed(1), 1 << 18))?, Vec::new());
-    let graph = device.capture(|stream| reals(stream, kernels, &data).map(|made| outputs = made))?;
+    let (data, mut outputs) =
+        (stream.upload(&gaussian(&mut Rng::with_seed(1), 1 << 18))?, Vec::new());
+    let graph =
+        device.capture(|stream| reals(stream, kernels, &data).map(|made| outputs = made))?;
     other.replay(&graph)?;
     drop(reals(&stream, kernels, &data)?);
     let exact = vec![
@@ -67,7 +77,8 @@ fn run(device: &Device, kernels: Kernels) -> Result<Results> {
 }
 
 fn matches_the_cpu() -> Outcome {
-    let (found, expected) = (run(&Device::cuda(0)?, Kernels::Auto)?, run(&Device::cpu(), Kernels::Auto)?);
+    let (found, expected) =
+        (run(&Device::cuda(0)?, Kernels::Auto)?, run(&Device::cpu(), Kernels::Auto)?);
     for (index, (found, expected)) in found.0.iter().zip(expected.0).enumerate() {
         let error = relative_error(found, &expected.into_iter().map(f64::from).collect::<Vec<_>>());
         assert!(error < 3e-6, "output {index} has error {error}");
@@ -92,23 +103,39 @@ fn main() -> ExitCode {
     suite.isolated("cuda::the_driver_alone_is_enough", &[Need::Gpu], &DRIVER_ONLY, matches_the_cpu);
     for capability in ["75", "90"] {
         let variables = [&DRIVER_ONLY[..], &[("SIM_CAPABILITY", capability)]].concat();
-        suite.on_sim(&format!("the_driver_alone_is_enough_on_sm_{capability}"), &[], &variables, move || {
-            let kind = if capability == "90" { ErrorKind::Unavailable } else { ErrorKind::Unsupported };
-            assert_error(run(&Device::cuda(0)?, Kernels::Hopper), kind, &[]);
-            launches_on_sim(Kernels::Auto)
-        });
+        suite.on_sim(
+            &format!("the_driver_alone_is_enough_on_sm_{capability}"),
+            &[],
+            &variables,
+            move || {
+                let kind = if capability == "90" {
+                    ErrorKind::Unavailable
+                } else {
+                    ErrorKind::Unsupported
+                };
+                assert_error(run(&Device::cuda(0)?, Kernels::Hopper), kind, &[]);
+                launches_on_sim(Kernels::Auto)
+            },
+        );
     }
-    suite.on_sim("a_precompiled_folder_has_every_kernel", &[Need::Nvrtc], &[("SIM_CAPABILITY", "90")], || {
-        let (folder, cache) = (tempfile::tempdir()?, tempfile::tempdir()?);
-        // SAFETY: this process has one thread.
-        unsafe {
-            std::env::set_var("CUDALANE_KERNELS", folder.path());
-            std::env::set_var("CUDALANE_CACHE", cache.path());
-        }
-        cudalane_ops::precompile("sm_90a", &folder, |_| {})?;
-        [Kernels::Hopper, Kernels::Portable, Kernels::Auto].into_iter().try_for_each(launches_on_sim)?;
-        assert_eq!(cache.path().read_dir()?.count(), 0, "NVRTC was needed");
-        Ok(())
-    });
+    suite.on_sim(
+        "a_precompiled_folder_has_every_kernel",
+        &[Need::Nvrtc],
+        &[("SIM_CAPABILITY", "90")],
+        || {
+            let (folder, cache) = (tempfile::tempdir()?, tempfile::tempdir()?);
+            // SAFETY: this process has one thread.
+            unsafe {
+                std::env::set_var("CUDALANE_KERNELS", folder.path());
+                std::env::set_var("CUDALANE_CACHE", cache.path());
+            }
+            cudalane_ops::precompile("sm_90a", &folder, |_| {})?;
+            [Kernels::Hopper, Kernels::Portable, Kernels::Auto]
+                .into_iter()
+                .try_for_each(launches_on_sim)?;
+            assert_eq!(cache.path().read_dir()?.count(), 0, "NVRTC was needed");
+            Ok(())
+        },
+    );
     suite.run()
 }

@@ -38,12 +38,14 @@ pub struct Graph {
 struct Retained {
     allocation: Arc<Allocation>,
     write: bool,
+    /// Whether a kernel follows its address, which for another GPU's needs peer access each time.
+    direct: bool,
 }
 
 impl Retained {
     fn new(allocation: Arc<Allocation>, write: bool) -> Self {
         allocation.gate.graphs.fetch_add(1, Ordering::AcqRel);
-        Self { allocation, write }
+        Self { allocation, write, direct: false }
     }
 }
 
@@ -97,11 +99,13 @@ impl Capture {
         lock(&self.recording).as_mut().map(change);
     }
 
-    pub fn retain(&self, accesses: &[Access]) {
+    pub fn retain(&self, accesses: &[Access], reach: Reach) {
         self.edit(|recording| {
             for &Access { allocation, write } in accesses {
                 let entry = recording.retained.entry(Arc::as_ptr(allocation).addr());
-                entry.or_insert_with(|| Retained::new(allocation.clone(), write)).write |= write;
+                let retained = entry.or_insert_with(|| Retained::new(allocation.clone(), write));
+                retained.write |= write;
+                retained.direct |= reach == Reach::Direct;
             }
         });
     }
@@ -180,7 +184,7 @@ impl Context {
             let _end = Finally(|| {
                 ended = unsafe { call!(self, cuStreamEndCapture(stream, graph.as_ptr())) }
             });
-            record()?;
+            self.bound("capture", record)?;
         }
         ended?;
         let mut executable = null_mut();
@@ -198,6 +202,9 @@ impl Stream {
         self.ready_outside_capture("replay")?;
         let (ours, theirs) = (self.device(), &graph.device);
         ensure!(ours == theirs, InvalidInput, "replay", "the graph is for {theirs}, not {ours}");
+        for used in graph.retained.iter().filter(|used| used.direct) {
+            used.allocation.check_reach("replay", ours, Reach::Direct)?;
+        }
         let accesses = graph.retained.iter();
         let accesses: Accesses = accesses
             .map(|used| Access { allocation: &used.allocation, write: used.write })
@@ -206,7 +213,7 @@ impl Stream {
             Some(context) => {
                 let stream = self.handle();
                 // SAFETY: the executable and its memory are live, and `submit` orders them.
-                unsafe { call!(context, on stream, cuGraphLaunch(graph.executable.0, stream)) }
+                unsafe { call!(context, cuGraphLaunch(graph.executable.0, stream)) }
             }
             None => graph.steps.iter().try_for_each(|step| step()),
         })

@@ -13,11 +13,15 @@ const PARAMETER: usize = 0x17;
 
 impl World {
     fn number(&mut self, address: usize, width: usize) -> usize {
-        self.read(address as u64, width).iter().rev().fold(0, |sum, &byte| sum << 8 | usize::from(byte))
+        self.read(address as u64, width)
+            .iter()
+            .rev()
+            .fold(0, |sum, &byte| sum << 8 | usize::from(byte))
     }
 
     pub fn cubin_entries(&mut self, image: usize) -> HashMap<String, Vec<usize>> {
-        let (table, entry_size) = (image + self.number(image + 0x28, 8), self.number(image + 0x3A, 2));
+        let (table, entry_size) =
+            (image + self.number(image + 0x28, 8), self.number(image + 0x3A, 2));
         let names = table + entry_size * self.number(image + 0x3E, 2);
         let names = image + self.number(names + 0x18, 8);
         let mut entries = HashMap::new();
@@ -26,7 +30,8 @@ impl World {
             // SAFETY: the program vouches for its cubin, whose section names are terminated.
             let name = unsafe { CStr::from_ptr(name) }.to_string_lossy();
             if let Some(kernel) = name.strip_prefix(ATTRIBUTES) {
-                let (start, len) = (image + self.number(section + 0x18, 8), self.number(section + 0x20, 8));
+                let (start, len) =
+                    (image + self.number(section + 0x18, 8), self.number(section + 0x20, 8));
                 entries.insert(kernel.to_owned(), self.parameters(start, start + len));
             }
         }

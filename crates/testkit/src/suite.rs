@@ -13,7 +13,7 @@ use crate::{Outcome, sim};
 /// Names the one test that a child process runs.
 const CHILD: &str = "CUDALANE_TEST_CHILD";
 /// Seconds after which a child process counts as hung.
-const CHILD_TIME_LIMIT: &str = "600";
+const CHILD_TIME_LIMIT: &str = "300";
 
 /// Something that a machine may lack.
 #[derive(Clone, Copy, Debug, PartialEq)]

@@ -133,7 +133,7 @@ impl Call<'_> {
         };
         let blocks = (shape.row_blocks(build.block_rows()).min(most_blocks), split.count as usize);
         let grid = Grid::new(blocks, Tiled::THREADS).shared_memory(build.shared_bytes());
-        let grid = if redo.is_some() { grid.overlap_previous() } else { grid };
+        let grid = if redo.is_some() { grid.overlap_previous(true) } else { grid };
         // SAFETY: the arguments match tiled.cu, which stays within the rows that `Shape` checked
         // and the workspaces that its callers here size for it.
         unsafe {
@@ -154,7 +154,7 @@ impl Call<'_> {
         self.tiled(build, Spans::Apart(split, partials.view_mut()), sums.view_mut())?;
 
         let blocks = (rows, shape.dimension.div_ceil(MERGE_CHANNELS));
-        let grid = Grid::new(blocks, MERGE_THREADS).overlap_previous();
+        let grid = Grid::new(blocks, MERGE_THREADS).overlap_previous(true);
         // SAFETY: the arguments match merge.cu, which first waits for the previous kernel.
         unsafe { stream.launch(&merge, grid, (problem, &sums, &partials, Value(split), out)) }
     }
@@ -181,7 +181,7 @@ impl Call<'_> {
         let section_heads = section_heads.clamp(1, shape.heads) as u32;
         let passes = Grid::new((shape.heads * tiles, 2usize), Tensor::PACK_THREADS);
         let grid = Grid::new(shape.row_blocks(build.block_rows()), build.threads());
-        let grid = grid.shared_memory(build.shared_bytes()).overlap_previous();
+        let grid = grid.shared_memory(build.shared_bytes()).overlap_previous(true);
         // SAFETY: the arguments match pack.cuh and tensor.cu, which stay within the rows that
         // `Shape` checked and the workspaces sized above. Those that overlap first wait.
         unsafe {
@@ -189,7 +189,7 @@ impl Call<'_> {
             let ranges = ranges.view();
             stream.launch(
                 &pack,
-                passes.overlap_previous(),
+                passes.overlap_previous(true),
                 (problem, k, v, ranges, &mut packed),
             )?;
             let (out, redo) = (out.view_mut(), redo.view_mut());

@@ -96,7 +96,7 @@ impl Plan {
     pub fn run(&self, call: Call) -> Result<()> {
         let Call { stream, shape, input, filters, affine, residual, output, relu } = call;
         let kernel = kernels::load(stream.device(), &UNITS[self.variant], "conv_direct")?;
-        let grid = Grid::new(self.threads.div_ceil(THREADS), THREADS).overlap_previous();
+        let grid = Grid::new(self.threads.div_ceil(THREADS), THREADS).overlap_previous(true);
         let strips = Strips { digits: self.digits.map(Divisor::new), count: self.threads as u64 };
         let (problem, strips) = (Value(Problem::new(&shape)), Value(strips));
         let arguments =

@@ -174,7 +174,7 @@ impl Plan {
         let ring = stages * slabs * channels * ROW_BYTES + SWIZZLE_ALIGNMENT;
         let mut grid = Grid::new(self.tiling.blocks(), warpgroups * WARPGROUP)
             .shared_memory(sums + ring)
-            .overlap_previous();
+            .overlap_previous(true);
         if self.tiling.slices > 1 {
             grid = grid.cluster(self.tiling.slices);
         }

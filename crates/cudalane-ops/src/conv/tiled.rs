@@ -71,7 +71,7 @@ impl Plan {
     pub fn run(&self, call: Call) -> Result<()> {
         let Call { stream, shape, input, filters, affine, residual, output, relu } = call;
         let kernel = kernels::load(stream.device(), &UNITS[self.variant], "conv_tiled")?;
-        let grid = Grid::new(self.tiling.blocks(), THREADS).overlap_previous();
+        let grid = Grid::new(self.tiling.blocks(), THREADS).overlap_previous(true);
         let (problem, tiling) = (Value(Problem::new(&shape)), Value(self.tiling.argument()));
         let (slices, relu) = (self.tiling.slices, u32::from(relu));
         if slices == 1 {
@@ -88,7 +88,7 @@ impl Plan {
             let mut sums = stream.uninit::<f32>(slices * output.len())?;
             let arguments = (input, filters, none, none, &mut sums, 0u32, problem, tiling);
             stream.launch(&kernel, grid, arguments)?;
-            let grid = Grid::cover(output.len()).overlap_previous();
+            let grid = Grid::cover(output.len()).overlap_previous(true);
             let arguments = (&sums, affine, residual, output, relu, slices as u32, problem);
             stream.launch(&combine, grid, arguments)
         }

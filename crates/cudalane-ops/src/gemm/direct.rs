@@ -140,7 +140,7 @@ impl Spread {
         let items = THREADS / self.sharers;
         let threads =
             if self.along_depth() { (self.sharers, items) } else { (items, self.sharers) };
-        let grid = Grid::new((self.blocks(&problem), cut.count), threads).overlap_previous();
+        let grid = Grid::new((self.blocks(&problem), cut.count), threads).overlap_previous(true);
         let arguments =
             (a, b, c, Value(problem), cut.argument(&problem), u32::from(self.streams_a));
         // SAFETY: the problem stays within its buffers, and `c` has room for each slice.

@@ -101,6 +101,10 @@ pub(super) fn reduce(
     let kernel = kernels::load(stream.device(), &UNIT, "gemm_reduce")?;
     // SAFETY: the problem addresses only C, and `partials` holds `count` results.
     unsafe {
-        stream.launch(&kernel, grid.overlap_previous(), (partials, c, Value(problem), count as u32))
+        stream.launch(
+            &kernel,
+            grid.overlap_previous(true),
+            (partials, c, Value(problem), count as u32),
+        )
     }
 }

@@ -149,7 +149,7 @@ impl Tile {
         let kernel = kernels::load(stream.device(), &self.unit, "gemm_tensor")?;
         let grid = Grid::new(self.count(&problem).min(resources.multiprocessors), TILE_THREADS)
             .shared_memory(self.stages * (TILE_ROWS + self.columns) * SLAB_BYTES + TILE_ALIGNMENT)
-            .overlap_previous();
+            .overlap_previous(true);
         let arguments = (a, b, &mut call.c, Value(problem), &mut workspace, Value(layout));
         // SAFETY: the problem stays within its buffers, and the workspace is laid out for it.
         unsafe { stream.launch(&kernel, grid, arguments)? };
@@ -178,7 +178,7 @@ impl Tile {
         let grid = Grid::new(all_strips * cluster, SPLIT_THREADS)
             .cluster(cluster)
             .shared_memory(STRIP * (held * SLAB + 1) * size_of::<f32>())
-            .overlap_previous();
+            .overlap_previous(true);
         let [a_strips, held, width] = [a_strips, held, self.columns].map(|count| count as u32);
         let arguments = (a, b, Value(problem), workspace, Value(layout), a_strips, held, width);
         // SAFETY: as in `run`.

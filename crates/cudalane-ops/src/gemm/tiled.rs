@@ -121,7 +121,7 @@ impl Tile {
     ) -> Result<()> {
         let Call { stream, problem, a, b, c } = call;
         let kernel = kernels::load(stream.device(), &self.unit, "gemm_tiled")?;
-        let grid = Grid::new((blocks, cut.count), self.threads()).overlap_previous();
+        let grid = Grid::new((blocks, cut.count), self.threads()).overlap_previous(true);
         let arguments = (a, b, c, Value(problem), cut.argument(&problem), verdicts);
         // SAFETY: the problem stays within its buffers, `c` has room for each slice, and any
         // verdicts are those of the same problem.

@@ -1024,6 +1024,7 @@ crate::table::functions! {
     cuMemPoolDestroy @ 11020: unsafe extern "C" fn(pool: CUmemoryPool) -> CUresult;
     cuPointerGetAttribute @ 4000: unsafe extern "C" fn(data: *mut ::core::ffi::c_void, attribute: CUpointer_attribute, ptr: CUdeviceptr_v2) -> CUresult;
     cuStreamCreateWithPriority @ 5050: unsafe extern "C" fn(phStream: *mut CUstream, flags: ::core::ffi::c_uint, priority: ::core::ffi::c_int) -> CUresult;
+    cuThreadExchangeStreamCaptureMode @ 10010: unsafe extern "C" fn(mode: *mut CUstreamCaptureMode) -> CUresult;
     cuStreamDestroy @ 4000: unsafe extern "C" fn(hStream: CUstream) -> CUresult;
     cuEventCreate @ 2000: unsafe extern "C" fn(phEvent: *mut CUevent, Flags: ::core::ffi::c_uint) -> CUresult;
     cuEventQuery @ 2000: unsafe extern "C" fn(hEvent: CUevent) -> CUresult;

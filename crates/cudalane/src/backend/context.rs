@@ -235,6 +235,14 @@ impl Context {
         driver::failure(self.api, function, status)
     }
 
+    /// For a background thread, whose queries would otherwise break any capture that another
+    /// library has begun in CUDA's global mode.
+    pub fn ignore_others_captures(&self) {
+        let mut mode = CU_STREAM_CAPTURE_MODE_RELAXED;
+        // SAFETY: `mode` is writable. Without this the thread still does its job.
+        let _ = unsafe { call!(self, cuThreadExchangeStreamCaptureMode(&mut mode)) };
+    }
+
     pub fn attribute(&self, attribute: CUdevice_attribute) -> Result<i32> {
         let ask = || {
             let mut value = 0;

@@ -123,6 +123,8 @@ impl Communicator {
     ) -> Result<()> {
         let mut group = Group::new(self.rank, self.size);
         build(&mut group)?;
+        let own = (group.rank, group.size) == (self.rank, self.size);
+        ensure!(own, Misuse, "group", "the group was swapped for another communicator's");
         let (operation, ours, theirs) = (group.name(), &self.device, stream.device());
         ensure!(
             ours == theirs,
@@ -152,19 +154,19 @@ impl Communicator {
                 // NCCL may still be about to use the memory, so it is stopped before that is stamped.
                 .inspect_err(|error| {
                     if sent {
-                        link.fail(&mut state, owner, error)
+                        link.fail(&mut state, error)
                     }
                 })
         });
         // Recorded at once, so that a wait for this does not cover a later one that is stuck.
         let (start, end) = (queued?, timeline.checkpoint());
-        let end = end.inspect_err(|error| link.fail(&mut state, owner, error))?;
+        let end = end.inspect_err(|error| link.fail(&mut state, error))?;
         let watched = watchdog.send(Pending {
             operation,
             timeout: self.timeout,
             start,
             end,
-            owner: owner.clone(),
+            _owner: owner.clone(),
         });
         watched.map_err(|_| {
             error!(Communication, operation, "the communicator's watchdog has stopped")

@@ -35,8 +35,8 @@ struct Call {
 
 /// Calls that [`Communicator::group`](super::Communicator::group) starts together.
 pub struct Group<'a> {
-    rank: usize,
-    size: usize,
+    pub(super) rank: usize,
+    pub(super) size: usize,
     calls: SmallVec<[Call; 2]>,
     pub(super) accesses: Accesses<'a>,
 }

@@ -13,7 +13,6 @@ use cudalane_sys::nccl::*;
 use super::rendezvous::{Deadline, Id};
 use crate::backend::{Context, driver};
 use crate::error::error;
-use crate::memory::Allocation;
 use crate::order::failures;
 use crate::sync::{Handle, lock};
 use crate::{Error, ErrorKind, Result};
@@ -69,7 +68,13 @@ pub(super) fn new_id() -> Result<Id> {
 
 impl Link {
     /// Returns once every rank has joined.
-    pub fn join(context: &'static Context, id: Id, rank: usize, size: usize, deadline: Deadline) -> Result<Self> {
+    pub fn join(
+        context: &'static Context,
+        id: Id,
+        rank: usize,
+        size: usize,
+        deadline: Deadline,
+    ) -> Result<Self> {
         let (api, mut handle) = (cudalane_sys::nccl()?, null_mut());
         let mut configuration = Configuration {
             size: size_of::<Configuration>(),
@@ -127,12 +132,13 @@ impl Link {
         Ok(())
     }
 
-    /// Aborts, after filing `error` with each stream that `owner` says has unfinished operations.
+    /// Aborts, after filing `error` with every stream of the device.
     ///
-    /// Aborting lets NCCL's kernels end, after which their streams would look healthy.
-    pub fn fail(&self, state: &mut Result<Handle<ncclComm>>, owner: &Allocation, error: &Error) {
+    /// Aborting lets NCCL's kernels end. Their streams, and any that use their outputs, would then
+    /// look healthy.
+    pub fn fail(&self, state: &mut Result<Handle<ncclComm>>, error: &Error) {
         if state.is_ok() {
-            for (timeline, _) in owner.ledger.conflicts(true) {
+            for (timeline, _) in self.context.state.timelines.snapshot() {
                 failures::report(&timeline, error.clone());
             }
             self.abort(state, error);
@@ -149,13 +155,16 @@ impl Link {
         let (api, context, (done, wait)) = (self.api, self.context, mpsc::channel());
         // SAFETY: the communicator is live, and is not used again.
         let destroy = move || Ok(unsafe { api.ncclCommDestroy()?(handle.get()) });
-        if std::thread::Builder::new().spawn(move || done.send(context.bound("drop", destroy))).is_ok() {
+        if std::thread::Builder::new()
+            .spawn(move || done.send(context.bound("drop", destroy)))
+            .is_ok()
+        {
             let _ = wait.recv_timeout(CLOSING_TIME);
         }
     }
 
     /// Stops the communicator's queued work, frees it, and makes every later use fail with `cause`.
-    pub fn abort(&self, state: &mut Result<Handle<ncclComm>>, cause: &Error) {
+    fn abort(&self, state: &mut Result<Handle<ncclComm>>, cause: &Error) {
         if let Ok(handle) = state.as_ref().copied() {
             *state = Err(cause.clone().noting("the communicator has been shut down"));
             // SAFETY: the communicator is live or null, and is not used again.

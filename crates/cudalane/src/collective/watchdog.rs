@@ -21,18 +21,20 @@ pub(super) struct Pending {
     /// The time-out runs from here, so that the work before it on the stream does not count.
     pub start: Event,
     pub end: Event,
-    /// The communicator's token, which all of its operations write.
-    pub owner: Arc<Allocation>,
+    /// Keeps the communicator from being freed under the watchdog.
+    pub _owner: Arc<Allocation>,
 }
 
 /// The thread ends when the sender is dropped and all that it sent has finished.
 pub(super) fn start(link: &Arc<Link>) -> Result<Sender<Pending>> {
-    let ((sender, receiver), link) = (mpsc::channel(), Arc::downgrade(link));
+    let ((sender, receiver), context) = (mpsc::channel(), link.context);
+    let link = Arc::downgrade(link);
     let watch = move || {
+        context.ignore_others_captures();
         while let Ok(pending) = receiver.recv() {
             let Some(link) = link.upgrade() else { return };
             if let Err(error) = await_end(&link, &pending) {
-                link.fail(&mut lock(&link.state), &pending.owner, &error);
+                link.fail(&mut lock(&link.state), &error);
             }
         }
     };
@@ -44,7 +46,7 @@ fn await_end(link: &Link, pending: &Pending) -> Result<()> {
     let mut deadline = None;
     while !pending.end.poll()? {
         std::thread::sleep(PAUSE);
-        if deadline.is_none() && pending.start.poll()? {
+        if deadline.is_none() && pending.start.is_complete()? {
             deadline = Some(Deadline::after(pending.timeout));
         }
         if pending.end.poll()? {

@@ -81,20 +81,20 @@ impl Grid {
         self
     }
 
-    /// Makes all blocks resident at once, so that they can wait for each other.
+    /// Whether all blocks are resident at once, so that they can wait for each other.
     #[must_use]
-    pub fn cooperative(mut self) -> Self {
-        self.cooperative = true;
+    pub fn cooperative(mut self, cooperative: bool) -> Self {
+        self.cooperative = cooperative;
         self
     }
 
-    /// Lets the kernel start before the stream's previous kernel ends, on sm_90 and later.
+    /// Whether the kernel may start before the stream's previous kernel ends, on sm_90 and later.
     ///
     /// The kernel then has to run `griddepcontrol.wait` before it touches its operands, and before
     /// it exits. The option is ignored for a kernel compiled for an older architecture.
     #[must_use]
-    pub fn overlap_previous(mut self) -> Self {
-        self.overlap = true;
+    pub fn overlap_previous(mut self, overlap: bool) -> Self {
+        self.overlap = overlap;
         self
     }
 

@@ -183,8 +183,6 @@ impl Loaded {
             attrs: attributes.as_mut_ptr(),
         };
         // SAFETY: by the caller's promise, and the configuration's pointers outlive the call.
-        unsafe {
-            call!(context, on stream, cuLaunchKernelEx(&configuration, kernel, parameters, null_mut()))
-        }
+        unsafe { call!(context, cuLaunchKernelEx(&configuration, kernel, parameters, null_mut())) }
     }
 }

@@ -13,7 +13,7 @@ use super::{Kernel, image};
 use crate::backend::{Backend, Context, call, driver};
 use crate::error::{ensure, error};
 use crate::memory::{Allocation, Backing};
-use crate::order::Ledger;
+use crate::order::{Cost, Ledger};
 use crate::sync::{Handle, lock};
 use crate::{Buffer, Device, Error, ErrorKind, Result, View};
 
@@ -43,7 +43,7 @@ impl Drop for Library {
         let (context, handle, log) = (self.context, self.handle, std::mem::take(&mut self.log));
         context.release(move || {
             // Launches do not stamp their code, so this follows all that any stream has queued.
-            context.release_after(context.state.timelines.snapshot(), move || {
+            context.release_after(context.state.timelines.snapshot(), Cost::Blocking, move || {
                 // SAFETY: nothing refers to the library any more, and its launches have finished.
                 if unsafe { call!(context, cuLibraryUnload(handle.get())) }.is_err() {
                     std::mem::forget(log);

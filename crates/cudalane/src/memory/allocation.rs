@@ -10,7 +10,7 @@ use cudalane_sys::driver::CUstream;
 use super::pool_core::Lease;
 use crate::backend::{Backend, Context, call};
 use crate::error::{ensure, error};
-use crate::order::{Gate, Ledger};
+use crate::order::{Cost, Gate, Ledger};
 use crate::stream::Reach;
 use crate::sync::{get_or_try, lock};
 use crate::{Device, Result, Stream, StreamOptions};
@@ -36,6 +36,8 @@ pub(crate) enum Backing {
     Part(Arc<Allocation>),
     /// A value whose drop may block. On a GPU it is dropped once every use has finished.
     Held(Box<dyn Any + Send + Sync>),
+    /// The same, for host memory that goes back to a cache or the heap, which does not block.
+    Recyclable(Box<dyn Any + Send + Sync>),
 }
 
 pub(crate) struct Allocation {
@@ -135,7 +137,12 @@ impl Drop for Allocation {
             // A free that cannot be ordered is a leak, and there is no one to tell.
             Backing::Pooled(_lease) => drop(context.free_after(address, ledger)),
             Backing::Part(root) => root.ledger.absorb(&ledger),
-            Backing::Held(value) => context.release_after(ledger.conflicts(true), || drop(value)),
+            Backing::Held(value) => {
+                context.release_after(ledger.conflicts(true), Cost::Blocking, || drop(value))
+            }
+            Backing::Recyclable(value) => {
+                context.release_after(ledger.conflicts(true), Cost::Slight, || drop(value))
+            }
         });
     }
 }

@@ -42,7 +42,7 @@ impl Bounce {
                 let grown = current.as_ref().map_or(SMALLEST_BLOCK, |full| 4 * full.size);
                 let size = grown.min(LARGEST_BLOCK).max(bytes.len().next_power_of_two());
                 let memory = HeapBlock::new(size)?;
-                let (address, backing) = (memory.address(), Backing::Held(Box::new(memory)));
+                let (address, backing) = (memory.address(), Backing::Recyclable(Box::new(memory)));
                 let allocation = Allocation::new(device, address, Ledger::default(), backing);
                 current.insert(Block { allocation: Arc::new(allocation), size, used: 0 })
             }

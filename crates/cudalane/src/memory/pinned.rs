@@ -15,7 +15,7 @@ use crate::backend::host::{self, HeapBlock};
 use crate::backend::{Backend, Context, call};
 use crate::error::ensure;
 use crate::operand::Access;
-use crate::order::{Gate, Gates, Ledger};
+use crate::order::{Gate, Gates, Ledger, failures};
 use crate::sync::{Handle, get_or_try};
 use crate::{Buffer, Device, DeviceKind, Rejected, Result, View};
 
@@ -119,7 +119,7 @@ impl Device {
         let (start, backing) = match self.0 {
             Backend::Cuda(context) => {
                 let (start, block) = Recycled::take(context, bytes, options.flags())?;
-                (start, Backing::Held(Box::new(block)))
+                (start, Backing::Recyclable(Box::new(block)))
             }
             Backend::Cpu { .. } => {
                 let block = HeapBlock::new(bytes)?;
@@ -237,10 +237,11 @@ impl<T: Pod> Pinned<T> {
     }
 
     fn take_vector(&mut self) -> Result<Vec<T>> {
-        drop(self.read()?);
-        if Arc::strong_count(&self.0.allocation) == 1 {
-            drop(self.write()?);
+        if Arc::get_mut(&mut self.0.allocation).is_none() {
+            return self.to_vec();
         }
+        drop(self.read()?);
+        drop(self.write()?);
         let allocation = Arc::get_mut(&mut self.0.allocation);
         if let Some(Backing::Held(held)) = allocation.map(|allocation| &mut allocation.backing)
             && let Some(Registered { context, start, vector }) = held.downcast_mut()
@@ -268,7 +269,8 @@ impl<T: Pod> Pinned<T> {
         let guard = Guard { gate: &allocation.gate, write };
         drop(gates);
         for (timeline, number) in allocation.ledger.conflicts(write) {
-            timeline.event_covering(number)?.synchronize()?;
+            timeline.event_covering(number)?.finish()?;
+            failures::take(&timeline.device, Some(&timeline))?;
         }
 
         let mut start = host_pointer(self.whole().copy_address());

@@ -64,7 +64,7 @@ impl Recycled {
     pub fn take(context: &'static Context, bytes: usize, flags: u32) -> Result<(*mut u8, Self)> {
         // Eight sizes to each doubling waste at most an eighth, and let near sizes share blocks.
         let bytes = bytes.max(1).next_multiple_of((bytes.next_power_of_two() / 16).max(PAGE));
-        context.drain();
+        context.drain_oldest();
         let cache = &context.state.pinned;
         let mut idle = lock(&cache.0);
         let found = idle.iter().rposition(|block| (block.bytes, block.flags) == (bytes, flags));

@@ -1,7 +1,8 @@
 //! The pinned chunks that plain slices pass through.
 
 use std::collections::VecDeque;
-use std::sync::{Condvar, Mutex};
+use std::sync::Mutex;
+use std::time::Duration;
 
 use cudalane_sys::driver::CUstream;
 
@@ -9,16 +10,17 @@ use super::pinned_block::PinnedBlock;
 use crate::Result;
 use crate::backend::{Context, call};
 use crate::order::Marker;
-use crate::sync::{lock, unpoison};
+use crate::sync::lock;
 
 pub(super) const CHUNK_BYTES: usize = 2 << 20;
 /// So a device's staging memory is at most 128 MiB.
 const MOST_CHUNKS: usize = 64;
+/// How often a transfer looks again while every chunk is busy.
+const PAUSE: Duration = Duration::from_micros(50);
 
 #[derive(Default)]
 pub(crate) struct Staging {
     state: Mutex<State>,
-    returned: Condvar,
 }
 
 #[derive(Default)]
@@ -58,26 +60,27 @@ impl Staging {
     /// Frees the chunks that no copy uses.
     pub fn clear(&self) {
         let mut state = lock(&self.state);
-        while state.reclaim_oldest() {}
+        while state.reclaim().unwrap_or(false) {}
         let free = std::mem::take(&mut state.free);
         state.count -= free.len();
         drop(state);
-        self.returned.notify_all();
     }
 
     fn forget_one(&self) {
         lock(&self.state).count -= 1;
-        self.returned.notify_one();
     }
 }
 
 impl State {
-    fn reclaim_oldest(&mut self) -> bool {
-        let done = self.draining.front().is_some_and(|s| s.marker.is_complete().unwrap_or(false));
-        if done {
-            self.free.extend(self.draining.pop_front());
+    /// Frees the oldest chunk whose upload has finished. One stream's stall holds up no other's.
+    fn reclaim(&mut self) -> Result<bool> {
+        for index in 0..self.draining.len() {
+            if self.draining[index].marker.is_complete()? {
+                self.free.extend(self.draining.remove(index));
+                return Ok(true);
+            }
         }
-        done
+        Ok(false)
     }
 }
 
@@ -93,23 +96,24 @@ impl Chunk {
     ) -> Result<Option<Self>> {
         let staging = &context.state.staging;
         let mut state = lock(&staging.state);
-        let (slot, status) = loop {
+        let slot = loop {
             if let Some(slot) = state.free.pop() {
-                break (slot, Status::Free);
-            } else if state.reclaim_oldest() {
+                break slot;
+            } else if state.reclaim()? {
                 continue;
             } else if state.count < MOST_CHUNKS {
                 state.count += 1;
                 drop(state);
-                break (Slot::new(context).inspect_err(|_| staging.forget_one())?, Status::Free);
+                break Slot::new(context).inspect_err(|_| staging.forget_one())?;
             } else if !needed {
                 return Ok(None);
-            } else if let Some(slot) = state.draining.pop_front() {
-                break (slot, Status::Marked);
             }
-            state = unpoison(staging.returned.wait(state));
+            drop(state);
+            std::thread::sleep(PAUSE);
+            state = lock(&staging.state);
         };
-        Ok(Some(Self { context, stream, start: slot.block.start.0, slot: Some(slot), status }))
+        let (start, status) = (slot.block.start.0, Status::Free);
+        Ok(Some(Self { context, stream, start, slot: Some(slot), status }))
     }
 
     /// Queues `copy`, which uses this chunk.
@@ -164,12 +168,6 @@ impl Drop for Chunk {
         match self.status {
             Status::Free => state.free.push(slot),
             _ => state.draining.push_back(slot),
-        }
-        let scarce = state.count == MOST_CHUNKS;
-        drop(state);
-        // Waking costs a system call, and no one waits until every chunk exists.
-        if scarce {
-            staging.returned.notify_all();
         }
     }
 }

@@ -25,17 +25,17 @@ pub(crate) fn report(timeline: &Timeline, error: Error) {
     ANY.store(true, Ordering::Release);
 }
 
-/// Returns, once, a failure of `stream`, or of any stream of `device`.
+/// Returns, once, the failure of `stream`, or the first of all of `device`'s.
 #[inline]
 pub(crate) fn take(device: &Device, stream: Option<&Timeline>) -> Result<()> {
     if !ANY.load(Ordering::Acquire) {
         return Ok(());
     }
     let mut failures = lock(&FAILURES);
-    let found = failures.iter().position(|failure| {
+    let matches = |failure: &mut Failure| {
         failure.device == *device && stream.is_none_or(|stream| stream.id == failure.stream)
-    });
-    let result = found.map_or(Ok(()), |index| Err(failures.remove(index).error));
+    };
+    let first = failures.extract_if(.., matches).reduce(|first, _| first);
     ANY.store(!failures.is_empty(), Ordering::Release);
-    result
+    first.map_or(Ok(()), |failure| Err(failure.error))
 }

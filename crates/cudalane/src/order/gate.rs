@@ -5,7 +5,7 @@
 
 use std::cell::Cell;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{RwLock, RwLockReadGuard, RwLockWriteGuard, TryLockError, TryLockResult};
+use std::sync::{Arc, RwLock, RwLockReadGuard, RwLockWriteGuard, TryLockError, TryLockResult};
 
 use smallvec::SmallVec;
 
@@ -61,6 +61,23 @@ pub(crate) struct Gates<'a> {
 }
 
 impl<'a> Gates<'a> {
+    /// Borrows do not keep two handles to one global apart within an operation, so this does.
+    pub fn refuse_aliases(operation: &'static str, accesses: &[Access]) -> Result<()> {
+        let written =
+            accesses.iter().filter(|access| access.write && access.allocation.gate.aliased);
+        for global in written {
+            let uses =
+                accesses.iter().filter(|other| Arc::ptr_eq(other.allocation, global.allocation));
+            ensure!(
+                uses.count() == 1,
+                InvalidInput,
+                operation,
+                "a global that is written is passed twice"
+            );
+        }
+        Ok(())
+    }
+
     /// Locks in address order, so that two operations cannot deadlock.
     pub fn lock(operation: &'static str, accesses: &[Access<'a>], replay: bool) -> Result<Self> {
         let gates = accesses.iter().map(|access| &access.allocation.gate);

@@ -11,7 +11,7 @@ mod ledger;
 mod marker;
 mod timeline;
 
-pub(crate) use deferred::Deferred;
+pub(crate) use deferred::{Cost, Deferred};
 pub(crate) use gate::{Gate, Gates};
 pub(crate) use ledger::{Ledger, Point};
 pub(crate) use marker::{EventCache, Marker};

@@ -187,7 +187,8 @@ impl Timeline {
         let Some(context) = self.device.context() else { return Ok(true) };
         let (number, query) = (self.issued(), context.api.cuStreamQuery()?);
         // SAFETY: the stream is live.
-        let live = self.if_live(|stream| context.query("cuStreamQuery", || unsafe { query(stream) }));
+        let live =
+            self.if_live(|stream| context.query("cuStreamQuery", || unsafe { query(stream) }));
         let idle = live.unwrap_or_else(|| self.record(Marker::PLAIN)?.is_complete())?;
         if idle {
             self.note_completed(number);

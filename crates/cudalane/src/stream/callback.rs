@@ -31,7 +31,7 @@ impl Callback {
             let message = payload.downcast_ref::<String>().map(String::as_str);
             let message = message.or(payload.downcast_ref().copied()).unwrap_or("no message");
             failures::report(&timeline, error!(Callback, "callback", "it panicked: {message}"));
-            discard(payload);
+            shielded(|| drop(payload));
         }
     }
 
@@ -40,9 +40,9 @@ impl Callback {
     }
 }
 
-/// Drops a user's value where a panic has nowhere to go.
-fn discard<T>(value: T) {
-    std::mem::forget(catch_unwind(AssertUnwindSafe(|| drop(value))));
+/// Runs a user's code, such as a drop, where a panic has nowhere to go.
+pub(super) fn shielded(code: impl FnOnce()) {
+    std::mem::forget(catch_unwind(AssertUnwindSafe(code)));
 }
 
 extern "C" fn run_queued(id: *mut c_void) {
@@ -53,7 +53,10 @@ extern "C" fn run_queued(id: *mut c_void) {
 /// The stream of the oldest callback that has yet to run.
 pub(super) fn awaiting_callback(context: &Context) -> Option<Arc<Timeline>> {
     let queued = lock(&QUEUED);
-    queued.values().find(|callback| callback.is_on(context)).map(|callback| callback.timeline.clone())
+    queued
+        .values()
+        .find(|callback| callback.is_on(context))
+        .map(|callback| callback.timeline.clone())
 }
 
 /// Drops the callbacks of a lost device, which will never run.
@@ -64,7 +67,7 @@ pub(crate) fn free_orphaned_callbacks(context: &Context) {
         std::mem::take(&mut *queued).into_iter().partition(|(_, callback)| callback.is_on(context));
     *queued = others;
     drop(queued);
-    orphans.into_values().for_each(discard);
+    orphans.into_values().for_each(|orphan| shielded(|| drop(orphan)));
 }
 
 impl Stream {

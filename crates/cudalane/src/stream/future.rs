@@ -12,6 +12,7 @@ use bytemuck::Pod;
 
 use super::watcher::Waiter;
 use super::{Event, Stream};
+use crate::order::failures;
 use crate::sync::lock;
 use crate::{Pinned, Result, View};
 
@@ -45,7 +46,9 @@ impl Future for Completion {
             lock(&waiter.waker).clone_from(task.waker());
         }
         let (Ok(false), Some(context)) = (event.is_complete(), device.context()) else {
-            return Poll::Ready(event.synchronize());
+            device.context().into_iter().for_each(|context| context.drain_oldest());
+            let reported = |()| failures::take(device, Some(&event.timeline));
+            return Poll::Ready(event.finish().and_then(reported));
         };
         let since = *this.first_poll.get_or_insert_with(Instant::now);
         if since.elapsed() < EAGER {

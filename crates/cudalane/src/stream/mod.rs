@@ -23,7 +23,7 @@ use crate::backend::{Context, call};
 use crate::error::ensure;
 use crate::graph::Capture;
 use crate::memory::{Bounce, PoolCore};
-use crate::order::{Timeline, failures};
+use crate::order::{Cost, Timeline, failures};
 use crate::scope::{self, Scope};
 use crate::sync::get_or_try;
 use crate::{Device, Pool, Result};
@@ -89,6 +89,8 @@ impl Device {
     }
 
     /// The legacy default stream, which foreign code uses when it passes a null stream.
+    ///
+    /// Off a GPU there is none, and this gives a new stream.
     pub fn default_stream(&self) -> Result<Stream> {
         self.usable("default stream")?;
         let Some(context) = self.context() else { return self.stream() };
@@ -246,7 +248,9 @@ impl Context {
         }
         // Unloading a module waits for the registered timelines, so a busy one has to stay there.
         if !timeline.has_completed(timeline.issued()) {
-            self.release_after([(timeline.clone(), timeline.issued())], move || drop(timeline));
+            self.release_after([(timeline.clone(), timeline.issued())], Cost::Slight, move || {
+                drop(timeline)
+            });
         }
     }
 }

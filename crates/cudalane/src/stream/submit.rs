@@ -18,7 +18,7 @@ pub(crate) enum Reach {
     Direct,
     /// Through a copy engine, which also reaches the host and other GPUs.
     Copy,
-    /// As a graph, whose memory was checked at capture and is not borrowed.
+    /// As a graph, whose memory is not borrowed.
     Replay,
 }
 
@@ -38,8 +38,11 @@ impl Stream {
             access.allocation.check_reach(operation, self.device(), reach)?;
             gated |= access.allocation.gate.is_needed();
         }
+        if gated {
+            Gates::refuse_aliases(operation, accesses)?;
+        }
         if let Some(capture) = &self.queue.capture {
-            capture.retain(accesses);
+            capture.retain(accesses, reach);
             return work();
         }
         let replay = reach == Reach::Replay;

@@ -7,7 +7,7 @@ use std::sync::{Arc, Condvar, Mutex, MutexGuard, Weak};
 use std::task::Waker;
 use std::time::{Duration, Instant};
 
-use super::callback::awaiting_callback;
+use super::callback::{awaiting_callback, shielded};
 use super::{Event, free_orphaned_callbacks};
 use crate::Result;
 use crate::backend::Context;
@@ -68,7 +68,8 @@ impl Watcher {
     }
 
     fn watch(&self, context: &'static Context) {
-        let mut waiters = Vec::new();
+        context.ignore_others_captures();
+        let (mut waiters, mut due) = (Vec::new(), Vec::new());
         let mut pause = IDLE_PAUSE;
         loop {
             let state = lock(&self.state);
@@ -94,11 +95,17 @@ impl Watcher {
                     let wanted = waiter.since.elapsed() / PAUSE_DIVISOR;
                     pause = pause.min(wanted.clamp(SHORTEST_PAUSE, LONGEST_PAUSE));
                 } else {
-                    let waker = lock(&waiter.waker).clone();
-                    waker.wake();
+                    due.push(waiter);
                 }
                 pending
             });
+            // Only now, so that a future that is still pending sees that it has to ask again.
+            for waiter in due.drain(..) {
+                shielded(|| {
+                    let waker = lock(&waiter.waker).clone();
+                    waker.wake();
+                });
+            }
             if context.is_lost() {
                 free_orphaned_callbacks(context);
             }

@@ -95,8 +95,12 @@ fn loses_a_rank(signal: i32) -> Outcome {
         let start = Instant::now();
         match round {
             1 => communicator.set_timeout(TIMEOUT),
-            // SAFETY: the signal goes to this process.
-            3 if other.is_none() => drop(unsafe { libc::raise(signal) }),
+            3 if other.is_none() => {
+                // The last round's data may still be on its way.
+                std::thread::sleep(Duration::from_millis(300));
+                // SAFETY: the signal goes to this process.
+                unsafe { libc::raise(signal) };
+            }
             _ => {}
         }
         let result = communicator.all_reduce_in_place(&stream, &mut data, Reduction::Sum);
@@ -168,6 +172,14 @@ pub fn add(suite: &mut Suite) {
         ] {
             assert_error(result, ErrorKind::InvalidInput, &[words]);
         }
+        let alone = Communicator::join(stream.device(), &World::new(0, 1, "unused:1")?)?;
+        let swapped = communicator.group(&stream, |wide| {
+            alone.group(&stream, |narrow| {
+                std::mem::swap(wide, narrow);
+                Ok(())
+            })
+        });
+        assert_error(swapped, ErrorKind::Misuse, &["swapped"]);
         assert_error(
             Communicator::join(&Device::cpu(), &world),
             ErrorKind::Unsupported,

@@ -18,17 +18,19 @@ fn traps(by_future: bool) -> Outcome {
         (device.stream()?, Mixer::new(&device)?, module(&device)?.kernel("trap")?);
     let (buffer, mut pinned) = (stream.upload(&ramp(9))?, device.pinned(9)?);
     let graph = device.capture(|stream| mixer.stall(stream))?;
+    // Pinning can wait for the device, so the download below finds its memory in the cache.
+    drop(device.pinned::<u32>(9)?);
     let ((ran, dropped), captured) = (mpsc::channel(), stream.zeros::<u8>(1)?);
     let held = crate::support::block(&stream)?;
+    std::thread::spawn(|| {
+        std::thread::sleep(Duration::from_millis(300));
+        drop(held)
+    });
     // SAFETY: the kernel touches no memory.
     unsafe { stream.launch(&trap, Grid::new(1, 1), ()) }?;
     stream.copy(&buffer, &mut pinned)?;
     stream.callback(move || ran.send(captured).unwrap())?;
     let (completion, download) = (stream.completion(), stream.download_async(&buffer));
-    std::thread::spawn(|| {
-        std::thread::sleep(Duration::from_millis(20));
-        drop(held)
-    });
 
     if by_future {
         assert!(block_on(download).unwrap_err().is_fatal());
@@ -89,7 +91,11 @@ fn workload(witness: Arc<()>) -> cudalane::Result<bool> {
     let mut counters = module.global::<u32>("counters")?;
     // SAFETY: the kernel touches only the global.
     unsafe {
-        a.launch(&module.kernel("bump")?, Grid::new(1, 1).cooperative(), (Implicit(&mut counters),))
+        a.launch(
+            &module.kernel("bump")?,
+            Grid::new(1, 1).cooperative(true),
+            (Implicit(&mut counters),),
+        )
     }?;
     let mut scaled = a.upload(&[2.0f32])?;
     Blas::new(&device)?.scal(&b, 3.0, &mut scaled)?;

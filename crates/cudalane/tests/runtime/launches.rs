@@ -88,6 +88,9 @@ pub fn add(suite: &mut Suite) {
         // SAFETY: the kernel touches only the global.
         unsafe { b.launch(&bump, Grid::new(1, 1), (Implicit(&mut counters),)) }?;
         assert_error(module.global::<[u8; 3]>("counters"), ErrorKind::InvalidInput, &["16 bytes"]);
+        let overlapping =
+            a.copy(module.global::<u32>("counters")?.slice(1..)?, counters.slice_mut(..3)?);
+        assert_error(overlapping, ErrorKind::InvalidInput, &["passed twice"]);
         drop((module, bump));
         let counters = counters.split(1).unwrap_err().into_inner();
         assert_eq!(a.download(&counters)?, [42; 4]);
@@ -110,7 +113,7 @@ pub fn add(suite: &mut Suite) {
         let mut count = stream.zeros::<u32>(1)?;
         // SAFETY: the kernel touches only the count.
         let mut launch = |blocks| unsafe {
-            stream.launch(&arrive, Grid::new(blocks, 256).cooperative(), (&mut count,))
+            stream.launch(&arrive, Grid::new(blocks, 256).cooperative(true), (&mut count,))
         };
         launch(most)?;
         assert_error(launch(most + 1), ErrorKind::InvalidInput, &[&format!("at most {most} ")]);
@@ -185,7 +188,7 @@ pub fn add(suite: &mut Suite) {
             unsafe {
                 stream.launch(
                     &ranks,
-                    Grid::new(32, 1).cluster(size).overlap_previous(),
+                    Grid::new(32, 1).cluster(size).overlap_previous(true),
                     (&mut out,),
                 )
             }?;

@@ -61,7 +61,9 @@ pub fn add(suite: &mut Suite) {
         assert_error(stream.fill(&mut part, 1), ErrorKind::InvalidInput, &["peer access"]);
         (0..2).try_for_each(|_| pool.enable_peer_access(&guest))?;
         stream.fill(&mut part, 1)?;
+        let graph = guest.capture(|stream| stream.fill(&mut part, 3))?;
         (0..2).try_for_each(|_| pool.disable_peer_access(&guest))?;
+        assert_error(stream.replay(&graph), ErrorKind::InvalidInput, &["peer access"]);
         assert_error(stream.fill(&mut part, 2), ErrorKind::InvalidInput, &["peer access"]);
         assert_eq!(stream.download(&part)?, [1; 4]);
         Ok(())

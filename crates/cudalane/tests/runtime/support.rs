@@ -65,7 +65,11 @@ pub fn block(stream: &Stream) -> Result<mpsc::Sender<()>> {
     let (release, wait) = mpsc::channel();
     stream.callback(move || {
         let released = wait.recv_timeout(std::time::Duration::from_secs(10));
-        assert_eq!(released, Err(mpsc::RecvTimeoutError::Disconnected), "the host waited for this stream");
+        assert_eq!(
+            released,
+            Err(mpsc::RecvTimeoutError::Disconnected),
+            "the host waited for this stream"
+        );
     })?;
     Ok(release)
 }

@@ -61,6 +61,14 @@ pub fn add(suite: &mut Suite) {
         assert_eq!(sim::calls("cuMemHostAlloc"), (128 << 20) / (2 << 20));
         Ok(())
     });
+    suite.on_sim("a_stalled_upload_holds_up_no_other_stream", &[], &[], || {
+        let (stalled, free) = (Device::cuda(0)?.stream()?, Device::cuda(0)?.stream()?);
+        let held = crate::support::block(&stalled)?;
+        stalled.upload(&[1u8; 100_000])?;
+        (0..200).try_for_each(|_| free.upload(&[2u8; 100_000]).map(drop))?;
+        drop(held);
+        Ok(stalled.synchronize()?)
+    });
     suite.on_sim("a_failed_download_never_writes_later", &[], &[], || {
         sim::expect_leaks();
         let stream = Device::cuda(0)?.stream()?;

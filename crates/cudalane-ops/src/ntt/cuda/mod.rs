@@ -132,7 +132,7 @@ impl<E: Element> Gpu<E> {
 
         let direction = usize::from(task.inverse);
         let grid =
-            Grid::new(blocks, threads).shared_memory(shared_bytes as usize).overlap_previous();
+            Grid::new(blocks, threads).shared_memory(shared_bytes as usize).overlap_previous(true);
         let (roots, constants) = (&self.roots[direction], Value(self.constants));
         let arguments = (
             source,
