@@ -14,7 +14,7 @@ use crate::Outcome;
 
 static LEAKS_EXPECTED: AtomicBool = AtomicBool::new(false);
 
-/// The simulated driver, which cargo and the GPU bundle both put beside the test binaries.
+/// The simulated driver, beside the test binary. Cargo puts it there if it is a dev-dependency.
 pub fn path() -> PathBuf {
     std::env::current_exe().unwrap_or_default().with_file_name("libsim_driver.so")
 }
