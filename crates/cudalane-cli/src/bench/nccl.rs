@@ -18,7 +18,7 @@ use super::{Bench, Measurement};
 
 const CASE: &str = "all-reduce 64 MiB, and wait";
 const LEN: usize = 16 << 20;
-const ROUNDS: usize = 21;
+const ROUNDS: usize = 41;
 
 pub fn run(bench: &mut Bench) -> Result<()> {
     if !bench.begin(CASE) {

@@ -28,7 +28,7 @@ macro_rules! call {
     };
     ($context:expr, on $stream:expr, $function:ident($($argument:expr),* $(,)?)) => {
         $context.api.$function().map_err($crate::Error::from).and_then(|function| {
-            $context.invoke_on($stream, stringify!($function), || function($($argument),*))
+            $context.invoke_on($stream, stringify!($function), |_| function($($argument),*))
         })
     };
 }
@@ -191,12 +191,13 @@ impl Context {
         self.bound(function, || self.check(function, call()))
     }
 
+    /// `call` is told whether the context is current.
     #[inline]
     pub fn invoke_on(
         &self,
         stream: CUstream,
         function: &'static str,
-        mut call: impl FnMut() -> CUresult,
+        mut call: impl FnMut(bool) -> CUresult,
     ) -> Result<()> {
         self.usable(function)?;
         let found = self.current()?;
@@ -204,12 +205,12 @@ impl Context {
             && stream.addr() > LAST_DEFAULT_STREAM
             && self.contextless.load(Ordering::Relaxed)
         {
-            match call() {
+            match call(false) {
                 CUDA_ERROR_INVALID_CONTEXT => self.contextless.store(false, Ordering::Relaxed),
                 status => return self.check(function, status),
             }
         }
-        self.bound_over(found, || self.check(function, call()))
+        self.bound_over(found, || self.check(function, call(true)))
     }
 
     /// Runs a query, whose `NOT_READY` is an answer and not a failure.

@@ -143,7 +143,8 @@ impl Communicator {
         let handle = state.clone()?;
         let mut sent = false;
         let queued = stream.submit(operation, Reach::Direct, &accesses, || {
-            let start = timeline.record(Marker::PLAIN)?;
+            let start =
+                (!timeline.is_idle()?).then(|| timeline.record(Marker::PLAIN)).transpose()?;
             link.context
                 .bound(operation, || {
                     sent = true;

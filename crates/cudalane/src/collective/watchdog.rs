@@ -19,7 +19,8 @@ pub(super) struct Pending {
     pub operation: &'static str,
     pub timeout: Duration,
     /// The time-out runs from here, so that the work before it on the stream does not count.
-    pub start: Event,
+    /// There is none if the stream was idle.
+    pub start: Option<Event>,
     pub end: Event,
     /// Keeps the communicator from being freed under the watchdog.
     pub _owner: Arc<Allocation>,
@@ -46,7 +47,7 @@ fn await_end(link: &Link, pending: &Pending) -> Result<()> {
     let mut deadline = None;
     while !pending.end.poll()? {
         std::thread::sleep(PAUSE);
-        if deadline.is_none() && pending.start.is_complete()? {
+        if deadline.is_none() && pending.start.as_ref().map_or(Ok(true), Event::is_complete)? {
             deadline = Some(Deadline::after(pending.timeout));
         }
         if pending.end.poll()? {

@@ -35,7 +35,6 @@ impl Stream {
     ) -> Result<()> {
         let accesses = arguments.accesses();
         arguments.lay_out(|parameters, sizes| {
-            self.ready(OPERATION)?;
             kernel.check_call(self.device(), sizes)?;
             let shape = kernel.check_grid(&grid)?;
             self.submit(OPERATION, Reach::Direct, &accesses, || match &kernel.0.loaded {
@@ -139,19 +138,16 @@ impl Loaded {
         parameters: *mut *mut c_void,
     ) -> Result<()> {
         let context = self.context;
-        // A kernel's handle, unlike a function's, takes its context from the stream.
-        let kernel: CUfunction = self.handle.0.cast();
         let ([x, y, z], [tx, ty, tz], shared) = (shape.blocks, shape.threads, grid.shared as u32);
         let overlap = grid.overlap && self.can_overlap;
         if shape.cluster.is_none() && !grid.cooperative && !overlap {
-            // SAFETY: by the caller's promise.
-            return unsafe {
-                call!(
-                    context,
-                    on stream,
-                    cuLaunchKernel(kernel, x, y, z, tx, ty, tz, shared, stream, parameters, null_mut())
-                )
-            };
+            let launch = context.api.cuLaunchKernel()?;
+            return context.invoke_on(stream, "cuLaunchKernel", |bound| {
+                // A kernel's handle takes its context from the stream, but costs a look-up.
+                let code = if bound { self.function.0 } else { self.handle.0.cast() };
+                // SAFETY: by the caller's promise.
+                unsafe { launch(code, x, y, z, tx, ty, tz, shared, stream, parameters, null_mut()) }
+            });
         }
 
         let mut attributes = SmallVec::<[CUlaunchAttribute; 3]>::new();
@@ -183,6 +179,11 @@ impl Loaded {
             attrs: attributes.as_mut_ptr(),
         };
         // SAFETY: by the caller's promise, and the configuration's pointers outlive the call.
-        unsafe { call!(context, cuLaunchKernelEx(&configuration, kernel, parameters, null_mut())) }
+        unsafe {
+            call!(
+                context,
+                cuLaunchKernelEx(&configuration, self.function.0, parameters, null_mut())
+            )
+        }
     }
 }

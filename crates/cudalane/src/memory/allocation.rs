@@ -108,11 +108,12 @@ impl Allocation {
     }
 
     fn has_peer(&self, device: &Device) -> bool {
-        let peers = match (&self.backing, self.device.context()) {
-            (Backing::Pooled(lease), _) => &lease.pool.peers,
-            (_, Some(context)) => &context.state.peers,
-            (_, None) => return false,
+        let Some(context) = self.device.context() else { return false };
+        let pool = match &self.backing {
+            Backing::Pooled(lease) => lease.pool.as_ref().or(context.state.pool.get()),
+            _ => None,
         };
+        let peers = pool.map_or(&context.state.peers, |pool| &pool.peers);
         device.ordinal().is_some_and(|ordinal| lock(peers).contains(&ordinal))
     }
 

@@ -1,7 +1,7 @@
 //! Small uploads.
 //!
-//! The driver is fastest with small pageable copies, but does not promise to have read the source
-//! when it returns. So it is handed a copy, which stays untouched until the stream has passed it.
+//! The driver is fastest with small pageable copies, which need no pinned chunk and no event. But it
+//! does not promise to have read the source when it returns. So it is handed a copy, which stays untouched until the stream has passed it.
 
 use std::sync::{Arc, Mutex};
 
@@ -12,7 +12,7 @@ use crate::sync::lock;
 use crate::{Device, Result};
 
 /// The largest upload that takes this path.
-pub(super) const LARGEST: usize = 64 << 10;
+pub(super) const LARGEST: usize = 16 << 10;
 const SMALLEST_BLOCK: usize = 4 << 10;
 const LARGEST_BLOCK: usize = 256 << 10;
 const CACHE_LINE: usize = 64;

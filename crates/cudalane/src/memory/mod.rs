@@ -5,6 +5,7 @@ mod bounce;
 mod buffer;
 mod copy;
 mod fill;
+mod lanes;
 mod meter;
 mod pinned;
 mod pinned_block;

@@ -32,7 +32,8 @@ pub(crate) struct NativePool {
 
 /// Bytes counted against a pool, which this keeps alive.
 pub(crate) struct Lease {
-    pub pool: Arc<PoolCore>,
+    /// `None` for a GPU's default pool, which is never freed and counts nothing.
+    pub pool: Option<Arc<PoolCore>>,
     counted: usize,
 }
 
@@ -87,7 +88,12 @@ impl PoolCore {
             Backend::Cuda(_) if bytes == 0 => Ok(held(ALIGNMENT as u64, Backing::Nothing)),
             Backend::Cuda(context) => {
                 let (address, lease) = self.with_recovery(context, bytes, || {
-                    let lease = self.lease(bytes, usize::MAX)?;
+                    let is_default =
+                        context.state.pool.get().is_some_and(|own| Arc::ptr_eq(own, self));
+                    let lease = match is_default && self.native.is_some() {
+                        true => Lease { pool: None, counted: 0 },
+                        false => self.lease(bytes, usize::MAX)?,
+                    };
                     // SAFETY: the stream is live.
                     Ok((unsafe { self.take(context, bytes, timeline.stream.0) }?, lease))
                 })?;
@@ -177,7 +183,7 @@ impl PoolCore {
                 let _ = meter.add(bytes, usize::MAX);
             }
         }
-        Ok(Lease { pool: self.clone(), counted })
+        Ok(Lease { pool: Some(self.clone()), counted })
     }
 }
 
@@ -229,9 +235,9 @@ impl Drop for PoolCore {
 impl Drop for Lease {
     #[inline]
     fn drop(&mut self) {
-        if self.counted > 0 {
-            self.pool.meter.subtract(self.counted);
-            self.pool.device_meter.iter().for_each(|meter| meter.subtract(self.counted));
+        if let (Some(pool), 1..) = (&self.pool, self.counted) {
+            pool.meter.subtract(self.counted);
+            pool.device_meter.iter().for_each(|meter| meter.subtract(self.counted));
         }
     }
 }

@@ -1,15 +1,13 @@
 //! The pinned chunks that plain slices pass through.
 
 use std::collections::VecDeque;
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
-
-use cudalane_sys::driver::CUstream;
 
 use super::pinned_block::PinnedBlock;
 use crate::Result;
 use crate::backend::{Context, call};
-use crate::order::Marker;
+use crate::order::{Marker, Point, Timeline};
 use crate::sync::lock;
 
 pub(super) const CHUNK_BYTES: usize = 2 << 20;
@@ -27,8 +25,9 @@ pub(crate) struct Staging {
 struct State {
     /// Chunks that no copy uses, with the warmest last.
     free: Vec<Slot>,
-    /// Chunks that an upload may still be reading, oldest first.
-    draining: VecDeque<Slot>,
+    /// Chunks that an upload may still be reading, oldest first. If the point is known to have
+    /// passed, so has the upload, and the driver need not be asked.
+    draining: VecDeque<(Slot, Point)>,
     /// All chunks, lent ones too.
     count: usize,
 }
@@ -48,9 +47,9 @@ enum Status {
 }
 
 /// A lent chunk, for copies on one stream.
-pub(super) struct Chunk {
+pub(super) struct Chunk<'a> {
     context: &'static Context,
-    stream: CUstream,
+    timeline: &'a Arc<Timeline>,
     slot: Option<Slot>,
     status: Status,
     pub start: *mut u8,
@@ -75,8 +74,9 @@ impl State {
     /// Frees the oldest chunk whose upload has finished. One stream's stall holds up no other's.
     fn reclaim(&mut self) -> Result<bool> {
         for index in 0..self.draining.len() {
-            if self.draining[index].marker.is_complete()? {
-                self.free.extend(self.draining.remove(index));
+            let (slot, (timeline, number)) = &self.draining[index];
+            if timeline.has_completed(*number) || slot.marker.is_complete()? {
+                self.free.extend(self.draining.remove(index).map(|(slot, _)| slot));
                 return Ok(true);
             }
         }
@@ -84,14 +84,14 @@ impl State {
     }
 }
 
-impl Chunk {
+impl<'a> Chunk<'a> {
     /// Borrows a chunk. With all of them lent, this waits if `needed`, and otherwise gives `None`.
     ///
     /// # Safety
-    /// `stream` is a stream of `context`, and outlives the chunk.
+    /// The timeline's stream belongs to `context`, and outlives the chunk.
     pub unsafe fn take(
         context: &'static Context,
-        stream: CUstream,
+        timeline: &'a Arc<Timeline>,
         needed: bool,
     ) -> Result<Option<Self>> {
         let staging = &context.state.staging;
@@ -113,7 +113,7 @@ impl Chunk {
             state = lock(&staging.state);
         };
         let (start, status) = (slot.block.start.0, Status::Free);
-        Ok(Some(Self { context, stream, start, slot: Some(slot), status }))
+        Ok(Some(Self { context, timeline, start, slot: Some(slot), status }))
     }
 
     /// Queues `copy`, which uses this chunk.
@@ -126,7 +126,7 @@ impl Chunk {
     pub fn mark(&mut self) -> Result<()> {
         if let (Some(slot), Status::Unmarked) = (&self.slot, self.status) {
             // SAFETY: the stream outlives the chunk.
-            unsafe { slot.marker.record(self.stream) }?;
+            unsafe { slot.marker.record(self.timeline.stream.0) }?;
             self.status = Status::Marked;
         }
         Ok(())
@@ -134,7 +134,7 @@ impl Chunk {
 
     /// Waits until no copy uses this chunk.
     pub fn wait(&mut self) -> Result<()> {
-        let stream = self.stream;
+        let stream = self.timeline.stream.0;
         match (&self.slot, self.status) {
             (Some(slot), Status::Marked) => slot.marker.synchronize()?,
             // SAFETY: the stream outlives the chunk.
@@ -155,7 +155,7 @@ impl Slot {
     }
 }
 
-impl Drop for Chunk {
+impl Drop for Chunk<'_> {
     fn drop(&mut self) {
         let staging = &self.context.state.staging;
         let known = self.mark().or_else(|_| self.wait()).is_ok();
@@ -167,7 +167,9 @@ impl Drop for Chunk {
         let mut state = lock(&staging.state);
         match self.status {
             Status::Free => state.free.push(slot),
-            _ => state.draining.push_back(slot),
+            _ => state
+                .draining
+                .push_back((slot, (self.timeline.clone(), self.timeline.issued() + 1))),
         }
     }
 }

@@ -3,26 +3,23 @@
 //! The device never sees a user's slice. The slice is cut into pieces that pass through pinned
 //! chunks, two to a thread, so that the threads' copies overlap the copy engine's.
 
-use std::sync::Mutex;
+use std::sync::Arc;
 
 use bytemuck::Pod;
-use cudalane_sys::driver::CUstream;
 
 use super::copy::ensure_same_length;
+use super::lanes::{copy_for_device, in_lanes};
 use super::staging::{CHUNK_BYTES, Chunk};
 use super::{Place, bounce, host_pointer};
 use crate::backend::{Backend, Context, call, host};
 use crate::error::{ensure, error};
 use crate::operand::{Access, Declare};
+use crate::order::Timeline;
 use crate::stream::Reach;
-use crate::sync::{Handle, lock};
 use crate::{Buffer, DeviceKind, Result, Stream, View, ViewMut};
 
 /// A smaller piece costs more in calls than it gains in overlap.
 const SMALLEST_PIECE: usize = 256 << 10;
-/// A thread has to move this much to repay starting it.
-const BYTES_PER_THREAD: usize = 4 << 20;
-const MOST_THREADS: usize = 16;
 
 impl Stream {
     /// Allocates a buffer, and queues a copy of `source` into it.
@@ -119,8 +116,8 @@ impl Stream {
         Ok(())
     }
 
-    fn route(&self, context: &'static Context, address: u64) -> Route {
-        Route { context, stream: Handle(self.handle()), address }
+    fn route(&self, context: &'static Context, address: u64) -> Route<'_> {
+        Route { context, timeline: self.timeline(), address }
     }
 }
 
@@ -142,13 +139,13 @@ fn as_bytes_mut<T: Pod>(slice: &mut [T]) -> &mut [u8] {
 /// The device's side of a transfer. It is only used inside `submit`, which keeps the stream live
 /// and orders the range at `address`, whose size is the slice's.
 #[derive(Clone, Copy)]
-struct Route {
+struct Route<'a> {
     context: &'static Context,
-    stream: Handle<cudalane_sys::driver::CUstream_st>,
+    timeline: &'a Arc<Timeline>,
     address: u64,
 }
 
-impl Route {
+impl<'a> Route<'a> {
     fn upload(self, source: &[u8]) -> Result<()> {
         let piece = piece_size(source.len());
         in_lanes(source.len(), source.chunks(piece), |next| {
@@ -159,7 +156,7 @@ impl Route {
                 chunk.wait()?;
                 // SAFETY: the chunk is idle and holds a piece, and is not reused until its marker.
                 chunk.queue(|start| unsafe {
-                    start.copy_from_nonoverlapping(bytes.as_ptr(), bytes.len());
+                    copy_for_device(bytes, start);
                     self.queue_upload(index * piece, start, bytes.len())
                 })?;
                 chunk.mark()?;
@@ -208,12 +205,12 @@ impl Route {
     /// every turn is the first's.
     fn chunk_for_turn<'c>(
         self,
-        chunks: &'c mut [Option<Chunk>; 2],
+        chunks: &'c mut [Option<Chunk<'a>>; 2],
         turn: &mut usize,
-    ) -> Result<&'c mut Chunk> {
+    ) -> Result<&'c mut Chunk<'a>> {
         if chunks[*turn].is_none() {
             // SAFETY: the chunk is dropped before `submit` returns.
-            chunks[*turn] = unsafe { Chunk::take(self.context, self.stream.0, *turn == 0) }?;
+            chunks[*turn] = unsafe { Chunk::take(self.context, self.timeline, *turn == 0) }?;
             *turn *= usize::from(chunks[*turn].is_some());
         }
         let chunk = chunks[*turn].as_mut();
@@ -223,7 +220,7 @@ impl Route {
     /// # Safety
     /// `host` holds `bytes` until the stream has copied them, and they fit at `offset`.
     unsafe fn queue_upload(self, offset: usize, host: *const u8, bytes: usize) -> Result<()> {
-        let (to, stream): (_, CUstream) = (self.address + offset as u64, self.stream.0);
+        let (to, stream) = (self.address + offset as u64, self.timeline.stream.0);
         // SAFETY: by the caller's promise.
         unsafe { call!(self.context, on stream, cuMemcpyHtoDAsync(to, host.cast(), bytes, stream)) }
     }
@@ -231,7 +228,7 @@ impl Route {
     /// # Safety
     /// `host` has room for `bytes` until the stream has copied them, and they exist at `offset`.
     unsafe fn queue_download(self, offset: usize, host: *mut u8, bytes: usize) -> Result<()> {
-        let (from, stream) = (self.address + offset as u64, self.stream.0);
+        let (from, stream) = (self.address + offset as u64, self.timeline.stream.0);
         // SAFETY: by the caller's promise.
         unsafe {
             call!(self.context, on stream, cuMemcpyDtoHAsync(host.cast(), from, bytes, stream))
@@ -241,27 +238,4 @@ impl Route {
 
 fn piece_size(bytes: usize) -> usize {
     (bytes / 8).next_power_of_two().clamp(SMALLEST_PIECE, CHUNK_BYTES)
-}
-
-/// Runs `lane` on as many threads as `bytes` repays. Each takes numbered pieces until none is left.
-fn in_lanes<P>(
-    bytes: usize,
-    pieces: impl Iterator<Item = P> + Send,
-    lane: impl Fn(&dyn Fn() -> Option<(usize, P)>) -> Result<()> + Sync,
-) -> Result<()> {
-    let pieces = Mutex::new(pieces.enumerate());
-    let run = || lane(&|| lock(&pieces).next());
-    let threads = (bytes / BYTES_PER_THREAD).min(MOST_THREADS);
-    if threads < 2 {
-        return run();
-    }
-    std::thread::scope(|scope| {
-        // A thread that cannot start leaves its pieces to the others.
-        let spawn = |_| std::thread::Builder::new().spawn_scoped(scope, run).ok();
-        let helpers: Vec<_> = (1..threads.min(host::threads())).filter_map(spawn).collect();
-        let joined = |result: Result<()>, helper: std::thread::ScopedJoinHandle<_>| {
-            result.and(helper.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
-        };
-        helpers.into_iter().fold(run(), joined)
-    })
 }

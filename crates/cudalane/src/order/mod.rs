@@ -15,4 +15,4 @@ pub(crate) use deferred::{Cost, Deferred};
 pub(crate) use gate::{Gate, Gates};
 pub(crate) use ledger::{Ledger, Point};
 pub(crate) use marker::{EventCache, Marker};
-pub(crate) use timeline::{Registry, Timeline};
+pub(crate) use timeline::{Registry, Timeline, Waited};

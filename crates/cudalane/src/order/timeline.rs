@@ -15,6 +15,10 @@ use crate::{Device, Result};
 
 /// The most checkpoints that a timeline keeps.
 const CHECKPOINTS: usize = 32;
+const MOST_WAITED: usize = 64;
+
+/// How far a stream has waited on each other one, directly or through a third. Events share it.
+pub(crate) type Waited = Arc<Vec<(Weak<Timeline>, u64)>>;
 
 /// An operation takes its number after it is queued, and an event reads the last number before it
 /// is recorded. So an event covers every number up to its own, whichever threads are involved.
@@ -27,8 +31,7 @@ pub(crate) struct Timeline {
     issued: AtomicU64,
     /// Every operation up to this number is known to have finished.
     completed: AtomicU64,
-    /// How far this stream has waited on each other one.
-    waited: Mutex<Vec<(Weak<Timeline>, u64)>>,
+    waited: Mutex<Waited>,
     /// Events recorded straight after chosen operations, oldest first.
     checkpoints: Mutex<VecDeque<(u64, Arc<Marker>)>>,
     pub implicit_waits: AtomicU64,
@@ -88,13 +91,13 @@ impl Timeline {
     /// An event that covers all the work so far.
     pub fn record(self: &Arc<Self>, flags: u32) -> Result<Event> {
         let life = unpoison(self.life.read());
-        let number = self.issued();
+        let (number, waited) = (self.issued(), lock(&self.waited).clone());
         let mark = match &*life {
             Life::Live => self.mark(flags)?,
             Life::Retired(mark) => mark.clone(),
             Life::Lost => return Err(error!(Native, "wait", "a dropped stream's work was lost")),
         };
-        Ok(Event::new(self.clone(), number, mark, flags))
+        Ok(Event::new(self.clone(), number, mark, flags, Some(waited)))
     }
 
     /// The caller keeps the stream live.
@@ -124,7 +127,7 @@ impl Timeline {
         let found = lock(&self.checkpoints).iter().find(|point| point.0 >= number).cloned();
         match found {
             Some((at, marker)) => {
-                Ok(Event::new(self.clone(), at, Mark::Driver(marker), Marker::PLAIN))
+                Ok(Event::new(self.clone(), at, Mark::Driver(marker), Marker::PLAIN, None))
             }
             None => self.record(Marker::PLAIN),
         }
@@ -156,13 +159,18 @@ impl Timeline {
         // SAFETY: the stream and the event are live.
         unsafe { call!(context, on stream, cuStreamWaitEvent(stream, marker.handle.0, 0)) }?;
         let mut waited = lock(&self.waited);
-        match waited.iter_mut().find(|(on, _)| on.as_ptr() == Arc::as_ptr(&event.timeline)) {
-            Some((_, to)) => *to = event.number.max(*to),
-            None => {
-                waited.retain(|(on, to)| on.upgrade().is_some_and(|on| !on.has_completed(*to)));
-                waited.push((Arc::downgrade(&event.timeline), event.number));
+        let waited = Arc::make_mut(&mut waited);
+        let direct = (Arc::downgrade(&event.timeline), event.number);
+        for (other, number) in event.waited.iter().flat_map(|before| before.iter()).chain([&direct])
+        {
+            match waited.iter_mut().find(|(on, _)| on.ptr_eq(other)) {
+                Some((_, to)) => *to = *number.max(to),
+                None => waited.push((other.clone(), *number)),
             }
         }
+        waited.retain(|(on, to)| on.upgrade().is_some_and(|on| !on.has_completed(*to)));
+        // Forgetting only costs a wait, and keeps a long chain of streams from growing this.
+        waited.drain(..waited.len().saturating_sub(MOST_WAITED));
         Ok(())
     }
 

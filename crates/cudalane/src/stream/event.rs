@@ -8,7 +8,7 @@ use cudalane_sys::driver::*;
 
 use super::Stream;
 use crate::error::{ensure, error};
-use crate::order::{Marker, Timeline};
+use crate::order::{Marker, Timeline, Waited};
 use crate::{DeviceKind, Result};
 
 /// How to record an [`Event`].
@@ -60,6 +60,8 @@ pub struct Event {
     pub(crate) timeline: Arc<Timeline>,
     pub(crate) number: u64,
     pub(crate) mark: Mark,
+    /// What else a wait for this event follows.
+    pub(crate) waited: Option<Waited>,
     timing: bool,
 }
 
@@ -88,8 +90,14 @@ impl Stream {
 }
 
 impl Event {
-    pub(crate) fn new(timeline: Arc<Timeline>, number: u64, mark: Mark, flags: u32) -> Self {
-        Self { timeline, number, mark, timing: flags & CU_EVENT_DISABLE_TIMING.0 == 0 }
+    pub(crate) fn new(
+        timeline: Arc<Timeline>,
+        number: u64,
+        mark: Mark,
+        flags: u32,
+        waited: Option<Waited>,
+    ) -> Self {
+        Self { timeline, number, mark, waited, timing: flags & CU_EVENT_DISABLE_TIMING.0 == 0 }
     }
 
     /// Whether the work has finished.

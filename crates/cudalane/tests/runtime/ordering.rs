@@ -62,6 +62,22 @@ pub fn add(suite: &mut Suite) {
         assert_eq!((a.implicit_waits(), b.implicit_waits(), b.download(&sum)?), (0, 1, vec![51]));
         Ok(())
     });
+    suite.on_drivers("a_wait_covers_what_its_event_had_waited_for", |gpu| {
+        let (a, b, c) = (gpu.stream()?, gpu.stream()?, gpu.stream()?);
+        Mixer::new(gpu)?.stall(&a)?;
+        let (early, ready) = (a.upload(&[1])?, a.record()?);
+        let late = a.upload(&[2])?;
+        b.wait(&ready)?;
+        let relayed = b.record()?;
+        b.wait(&a.record()?)?;
+        c.wait(&relayed)?;
+        let mut copies = c.zeros(2)?;
+        c.copy(&early, copies.slice_mut(..1)?)?;
+        assert_eq!(c.implicit_waits(), 0);
+        c.copy(&late, copies.slice_mut(1..)?)?;
+        assert_eq!((c.implicit_waits(), c.download(&copies)?), (1, vec![1, 2]));
+        Ok(())
+    });
     suite.on_drivers("drops_never_wait", |gpu| {
         let (a, b) = (gpu.stream()?, gpu.stream()?);
         let (mixer, mut pinned) = (Mixer::new(gpu)?, gpu.pinned::<u32>(8)?);

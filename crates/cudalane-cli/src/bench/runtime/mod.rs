@@ -54,8 +54,12 @@ pub fn run(bench: &mut Bench) -> Result<()> {
     }
     let stream = bench.stream.clone();
     let raw = Raw::new(&stream, PTX, c"accumulate")?;
-    launches(bench, &raw)?;
-    allocation(bench, &raw)?;
+    let calls = |bench: &mut Bench, suffix| {
+        launches(bench, &raw, suffix).and_then(|()| allocation(bench, &raw, suffix))
+    };
+    // A thread has no current context unless the CUDA runtime or `Device::make_current` gave it one.
+    calls(bench, "")?;
+    with_context(stream.device(), || calls(bench, ", context current"))?;
     pinned(bench, &raw)?;
     match sys::cublas() {
         Ok(_) => blas(bench, &raw),
@@ -118,7 +122,7 @@ impl Accumulator {
     }
 }
 
-fn launches(bench: &mut Bench, raw: &Raw) -> Result<()> {
+fn launches(bench: &mut Bench, raw: &Raw, suffix: &str) -> Result<()> {
     let stream = &bench.stream.clone();
     // Both contenders add 3 to one sum at each run, so it shows whether every run happened.
     let work = RefCell::new(Accumulator::new(stream)?);
@@ -132,13 +136,19 @@ fn launches(bench: &mut Bench, raw: &Raw) -> Result<()> {
     let launch = || Ok(work.borrow_mut().launch(stream)?);
     // SAFETY: the addresses are the kernel's operands, which only this stream uses.
     let launch_raw = || unsafe { raw.launch(addresses) };
-    compare(bench, ("launch with three buffers", "raw driver"), launch, launch_raw, || ran(1))?;
+    compare(
+        bench,
+        (&format!("launch with three buffers{suffix}"), "raw driver"),
+        launch,
+        launch_raw,
+        || ran(1),
+    )?;
 
     let awaited = || launch().and_then(|()| Ok(pollster::block_on(stream.completion())?));
     let synchronized = || launch().and_then(|()| Ok(stream.synchronize()?));
     compare(
         bench,
-        ("launch, then await", "launch, then synchronize"),
+        (&format!("launch, then await{suffix}"), "launch, then synchronize"),
         awaited,
         synchronized,
         || ran(1),
@@ -150,11 +160,11 @@ fn launches(bench: &mut Bench, raw: &Raw) -> Result<()> {
     let raw_graph = raw.capture(|| (0..GRAPH_KERNELS).try_for_each(|_| launch_raw()))?;
     let replay = || Ok(stream.replay(&graph).and_then(|()| stream.synchronize())?);
     let replay_raw = || raw.replay(raw_graph).and_then(|()| raw.synchronize());
-    let case = format!("replay a graph of {GRAPH_KERNELS} kernels, and wait");
+    let case = format!("replay {GRAPH_KERNELS} kernels, and wait{suffix}");
     compare(bench, (&case, "raw driver"), replay, replay_raw, || ran(GRAPH_KERNELS))
 }
 
-fn allocation(bench: &mut Bench, raw: &Raw) -> Result<()> {
+fn allocation(bench: &mut Bench, raw: &Raw, suffix: &str) -> Result<()> {
     const BYTES: usize = 1 << 20;
     let (stream, pool) = (bench.stream.clone(), bench.device().pool()?);
     stream.synchronize()?;
@@ -164,7 +174,7 @@ fn allocation(bench: &mut Bench, raw: &Raw) -> Result<()> {
     let all_freed = || Ok(pool.statistics()?.used <= before);
     compare(
         bench,
-        ("allocate and free 1 MiB", "raw driver"),
+        (&format!("allocate and free 1 MiB{suffix}"), "raw driver"),
         ours,
         || raw.allocate_and_free(BYTES),
         all_freed,
