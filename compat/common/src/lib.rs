@@ -142,10 +142,10 @@ pub unsafe fn set(
     bytes: usize,
     stream: CUstream,
 ) -> Result<()> {
-    // SAFETY: by the caller's promise.
     if bytes == 0 {
         Ok(())
     } else {
+        // SAFETY: by the caller's promise.
         unsafe { driver!(device, cuMemsetD8Async(address(to), value, bytes, stream)) }
     }
 }

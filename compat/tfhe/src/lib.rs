@@ -104,10 +104,10 @@ pub unsafe extern "C" fn cuda_drop(memory: *mut c_void, gpu: u32) {
     on_gpu("cuda_drop", gpu, |device| {
         // The driver waits before it frees plain memory, but not before it frees a pool's.
         device.synchronize()?;
-        // SAFETY: the memory is the caller's to free, and this GPU's work on it has finished.
         if memory.is_null() {
             Ok(())
         } else {
+            // SAFETY: the memory is the caller's to free, and this GPU's work on it has finished.
             unsafe { driver!(device, cuMemFree(address(memory))) }
         }
     })

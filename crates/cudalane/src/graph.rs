@@ -180,8 +180,8 @@ impl Context {
         });
         {
             // A capture has to be ended even if it failed or unwound.
-            // SAFETY: the stream is live, and `graph` is writable.
             let _end = Finally(|| {
+                // SAFETY: the stream is live, and `graph` is writable.
                 ended = unsafe { call!(self, cuStreamEndCapture(stream, graph.as_ptr())) }
             });
             self.bound("capture", record)?;

@@ -12,12 +12,14 @@ use crate::world::{CURRENT, IN_HOST_FUNCTION, Locked, Outcome, PROGRESS, World, 
 /// Each GPU's legacy stream has this id plus its ordinal.
 const FIRST_LEGACY: usize = 0x10;
 
+/// It is given the GPU that runs it.
+type Effect = dyn Fn(&mut World, usize) + Send + Sync;
+
 #[derive(Clone)]
 pub enum Action {
     Nothing,
     Wait(Point),
-    /// It is given the GPU that runs it.
-    Run(Arc<dyn Fn(&mut World, usize) + Send + Sync>),
+    Run(Arc<Effect>),
     Host(extern "C" fn(usize), usize),
 }
 

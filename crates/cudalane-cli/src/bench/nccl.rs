@@ -56,8 +56,10 @@ pub fn run(bench: &mut Bench) -> Result<()> {
 fn measure(bench: &mut Bench, world: &World) -> Result<()> {
     let (stream, api) = (&bench.stream.clone(), cudalane::sys::nccl()?);
     let communicator = Communicator::join(stream.device(), world)?;
-    let ok =
-        |status: ncclResult_t| Ok(ensure!(status == ncclSuccess, "raw NCCL returned {}", status.0));
+    let ok = |status: ncclResult_t| {
+        ensure!(status == ncclSuccess, "raw NCCL returned {}", status.0);
+        Ok(())
+    };
 
     let (mut id, mut raw) = (ncclUniqueId::default(), null_mut());
     if world.rank() == 0 {
@@ -68,8 +70,8 @@ fn measure(bench: &mut Bench, world: &World) -> Result<()> {
     communicator.broadcast(stream, &mut shared, 0)?;
     stream.download_into(&shared, &mut id.internal)?;
     let (size, rank) = (world.size() as i32, world.rank() as i32);
-    // SAFETY: `raw` is writable.
     with_context(stream.device(), || {
+        // SAFETY: `raw` is writable.
         ok(unsafe { api.ncclCommInitRank()?(&mut raw, size, id, rank) })
     })?;
 

@@ -73,8 +73,8 @@ impl Blas {
         self.run(
             ("axpy", stream, CUBLAS_POINTER_MODE_HOST),
             (x, y),
-            // SAFETY: both operands hold `n` elements at their steps.
             |api, handle, (x, y)| {
+                // SAFETY: both operands hold `n` elements at their steps.
                 Ok(unsafe { T::axpy(api)?(handle, n, &alpha, x.cast(), incx, y.cast(), incy) })
             },
             move |(x, y)| {

@@ -27,9 +27,11 @@ pub struct Module {
     device: Device,
     /// `None` in a dry run.
     library: Option<Arc<Library>>,
-    /// Each global's one allocation, and its size.
-    globals: Arc<Mutex<HashMap<String, (Arc<Allocation>, usize)>>>,
+    globals: Arc<Mutex<HashMap<String, Global>>>,
 }
+
+/// A global's one allocation, and its size.
+type Global = (Arc<Allocation>, usize);
 
 pub(super) struct Library {
     context: &'static Context,

@@ -40,7 +40,12 @@ impl Stream {
             let context = match self.device().0 {
                 _ if bytes == 0 => return Ok(()),
                 Backend::Cuda(context) => context,
-                Backend::Cpu { .. } => return self.on_host(move || Ok(on_host())),
+                Backend::Cpu { .. } => {
+                    return self.on_host(move || {
+                        on_host();
+                        Ok(())
+                    });
+                }
                 Backend::DryRun(_) => return Ok(()),
             };
             let stream = self.handle();

@@ -137,8 +137,8 @@ impl<'a> Chunk<'a> {
         let stream = self.timeline.stream.0;
         match (&self.slot, self.status) {
             (Some(slot), Status::Marked) => slot.marker.synchronize()?,
-            // SAFETY: the stream outlives the chunk.
             (_, Status::Unmarked) => {
+                // SAFETY: the stream outlives the chunk.
                 unsafe { call!(self.context, on stream, cuStreamSynchronize(stream)) }?
             }
             _ => {}

@@ -130,7 +130,7 @@ impl<'a, T: Pod> View<'a, T> {
         let len = bytes.checked_div(size).filter(|len| len * size == bytes).ok_or_else(|| {
             error!(InvalidInput, "cast", "{bytes} bytes are not whole elements of {size} bytes")
         })?;
-        let aligned = (self.device_address() | self.copy_address()) % align as u64 == 0;
+        let aligned = (self.device_address() | self.copy_address()).is_multiple_of(align as u64);
         ensure!(aligned, InvalidInput, "cast", "the memory is not aligned to {align} bytes");
         Ok(View { allocation: self.allocation, offset: self.offset, len, element: PhantomData })
     }

@@ -131,7 +131,8 @@ fn shapes(device: &Device) -> Outcome {
 }
 
 pub fn add(suite: &mut Suite) {
-    let tests: [(&str, fn(&Device) -> Outcome); 7] = [
+    type Test = fn(&Device) -> Outcome;
+    let tests: [(&str, Test); 7] = [
         ("blas_gemm_f32", products::<f32>),
         ("blas_gemm_f64", products::<f64>),
         ("blas_gemm_f16", products::<f16>),

@@ -81,7 +81,10 @@ fn every_collective() -> Outcome {
     drop(communicator);
     assert_eq!(side.download([&pair, &input][rank])?, [12, 20]);
     device.synchronize()?;
-    other.map_or(Ok(()), |mut other| Ok(testkit::ensure!(other.wait()?.success(), "rank 1 failed")))
+    if let Some(mut other) = other {
+        assert!(other.wait()?.success(), "rank 1 failed");
+    }
+    Ok(())
 }
 
 /// Rank 1 gets `signal` after some all-reduces. Rank 0 goes on, and has to get an error in time.

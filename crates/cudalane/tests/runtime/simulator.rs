@@ -4,8 +4,8 @@ use cudalane::{Buffer, Device, Stream};
 use testkit::{Suite, sim};
 
 fn fill_unordered(stream: &Stream, address: u64) -> cudalane::Result<()> {
-    // SAFETY: the simulated driver checks addresses, and never follows a bad one.
     stream.device().call_driver("fill", |api| {
+        // SAFETY: the simulated driver checks addresses, and never follows a bad one.
         Ok(unsafe { api.cuMemsetD8Async()?(address, 1, 4, stream.as_raw()) })
     })
 }

@@ -40,7 +40,10 @@ impl World {
     }
 
     fn set(&mut self, stream: usize, address: u64, word: &[u8], count: usize) -> Outcome {
-        require(address != 0 && address % word.len() as u64 == 0, CUDA_ERROR_INVALID_VALUE)?;
+        require(
+            address != 0 && address.is_multiple_of(word.len() as u64),
+            CUDA_ERROR_INVALID_VALUE,
+        )?;
         let (word, access) =
             (word.to_vec(), Access { address, len: word.len() * count, write: true });
         let write = move |world: &mut World, _| world.write(address, &word.repeat(count));

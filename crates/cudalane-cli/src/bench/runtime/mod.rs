@@ -63,7 +63,10 @@ pub fn run(bench: &mut Bench) -> Result<()> {
     pinned(bench, &raw)?;
     match sys::cublas() {
         Ok(_) => blas(bench, &raw),
-        Err(error) => Ok(bench.note(error)),
+        Err(error) => {
+            bench.note(error);
+            Ok(())
+        }
     }
 }
 
@@ -219,7 +222,8 @@ fn blas(bench: &mut Bench, raw: &Raw) -> Result<()> {
             "cublasCreate failed"
         );
         let status = api.cublasSetStream_v2()?(handle, stream.as_raw().cast());
-        Ok(ensure!(status == CUBLAS_STATUS_SUCCESS, "cublasSetStream failed"))
+        ensure!(status == CUBLAS_STATUS_SUCCESS, "cublasSetStream failed");
+        Ok(())
     })?;
     let (sgemm, n, a, c) =
         (api.cublasSgemm_v2()?, N as i32, ones.address() as _, theirs.address() as _);
