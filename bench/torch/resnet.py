@@ -13,7 +13,7 @@ import torch
 from common import allow_tf32, describe_setup, measure
 from safetensors.torch import load_file, save_file
 from torch import nn
-from torchvision.models import resnet18  # type: ignore[import-untyped,unused-ignore]
+from torchvision.models import resnet18
 
 PRECISIONS = {"f32": torch.float32, "tf32": torch.float32, "bf16": torch.bfloat16}
 SIDE = 224
