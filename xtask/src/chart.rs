@@ -25,16 +25,18 @@ pub fn draw(reports: &[PathBuf]) -> Result<()> {
         card = report["name"].as_str().context("a report names no device")?.into();
         rows.extend(report["results"].as_array().into_iter().flatten().cloned());
     }
-    let speedups = SUITES.map(|(suite, ..)| {
-        let rows = rows.iter().filter(|row| row["suite"] == suite);
-        rows.filter_map(|row| row["peers"][0]["speedup"].as_f64()).collect::<Vec<_>>()
-    });
-    ensure!(
-        speedups.iter().all(|suite| !suite.is_empty()),
-        "each of the four suites needs its peer's times"
-    );
-    let most = speedups.iter().flatten().fold(1.0f64, |most, &one| most.max(one)).ceil();
-    let (x, bottom) = (|speedup: f64| LEFT + PLOT * speedup / most, 40 + ROW * SUITES.len());
+    let speedups = |suite: &str| -> Vec<f64> {
+        // A forced portable kernel is not what the card would run.
+        let chosen = |row: &&Value| !row["case"].to_string().contains("portable");
+        let rows = rows.iter().filter(|row| row["suite"] == suite).filter(chosen);
+        rows.filter_map(|row| row["peers"][0]["speedup"].as_f64()).collect()
+    };
+    let suites = SUITES.iter().map(|suite| (suite, speedups(suite.0)));
+    let suites: Vec<_> = suites.filter(|(_, speedups)| !speedups.is_empty()).collect();
+    ensure!(!suites.is_empty(), "no report has a kernel's time beside its peer's");
+    let all = suites.iter().flat_map(|(_, speedups)| speedups);
+    let most = all.fold(1.0f64, |most, &one| most.max(one)).ceil();
+    let (x, bottom) = (|speedup: f64| LEFT + PLOT * speedup / most, 40 + ROW * suites.len());
 
     let mut svg = format!(
         "<svg xmlns='http://www.w3.org/2000/svg' viewBox='0 0 700 {}' font-family='sans-serif' font-size='14'>\n\
@@ -47,7 +49,7 @@ pub fn draw(reports: &[PathBuf]) -> Result<()> {
         writeln!(svg, "<path d='M{x:.0} 40V{bottom}' stroke='{colour}'/>")?;
         writeln!(svg, "<text x='{x:.0}' y='{}' text-anchor='middle'>{tick}×</text>", bottom + 20)?;
     }
-    for (index, ((suite, peer, colour), speedups)) in SUITES.iter().zip(&speedups).enumerate() {
+    for (index, ((suite, peer, colour), speedups)) in suites.iter().enumerate() {
         let y = 40 + ROW * index + ROW / 2;
         writeln!(svg, "<text x='10' y='{}'>{suite}, beside {peer}</text>", y + 5)?;
         for &speedup in speedups {
