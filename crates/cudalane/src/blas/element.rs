@@ -48,7 +48,7 @@ pub trait Routines: Sized + PartialEq + Add<Output = Self> + Mul<Output = Self> 
     fn scal(api: &Api) -> Function<Scal<Self>>;
 }
 
-/// A matrix element: `f32`, `f64`, [`f16`] or [`bf16`].
+/// A matrix element: `f32`, `f64`, [`f16`](struct@f16) or [`bf16`].
 pub trait Element: Pod + Send + Sync + Stored {
     /// The type of α, β and the sums: `f64` for `f64`, and otherwise `f32`.
     type Scalar: Real;
