@@ -35,7 +35,11 @@ impl Output {
     }
 
     fn temporary(&self) -> Result<NamedTempFile> {
-        let folder = self.path.parent().filter(|folder| *folder != "").unwrap_or(".".as_ref());
+        let folder = self
+            .path
+            .parent()
+            .filter(|folder| !folder.as_os_str().is_empty())
+            .unwrap_or(".".as_ref());
         let mut builder = tempfile::Builder::new();
         let file = builder.permissions(Permissions::from_mode(0o666)).tempfile_in(folder)?;
         if let Ok(existing) = fs::metadata(&self.path) {
