@@ -1,7 +1,8 @@
 //! Small uploads.
 //!
 //! The driver is fastest with small pageable copies, which need no pinned chunk and no event. But it
-//! does not promise to have read the source when it returns. So it is handed a copy, which stays untouched until the stream has passed it.
+//! does not promise to have read the source when it returns. So it is handed a copy, which stays
+//! untouched until the stream has passed it.
 
 use std::sync::{Arc, Mutex};
 

@@ -1,12 +1,12 @@
 //! The host's half of a large transfer: threads that copy pieces to and from the staging chunks.
 
-use std::sync::{LazyLock, Mutex};
+use std::sync::{Arc, LazyLock, Mutex, RwLock};
 
 use rayon::{ThreadPool, ThreadPoolBuilder};
 
 use crate::Result;
 use crate::backend::host;
-use crate::sync::lock;
+use crate::sync::{Finally, lock, unpoison};
 
 /// A thread has to move this much to repay waking it.
 const BYTES_PER_THREAD: usize = 512 << 10;
@@ -30,17 +30,33 @@ pub(super) fn in_lanes<P>(
     let threads = (bytes / BYTES_PER_THREAD).min(MOST_THREADS).min(host::threads());
     let Some(helpers) = (threads > 1).then(|| HELPERS.as_ref()).flatten() else { return run() };
     let failure = Mutex::new(Ok(()));
-    let ours = helpers.in_place_scope(|scope| {
-        for _ in 1..threads {
-            scope.spawn(|_| {
-                if let Err(error) = run() {
-                    *lock(&failure) = Err(error);
-                }
-            });
+    let help = || {
+        if let Err(error) = run() {
+            *lock(&failure) = Err(error);
         }
-        run()
-    });
-    ours.and(lock(&failure).clone())
+    };
+    with_help(helpers, threads - 1, &help, run).and(lock(&failure).clone())
+}
+
+/// Runs `own`, and meanwhile `help` on up to `count` helpers.
+///
+/// A scope would also wait for helpers that have not started. They may be held up by another
+/// stream's transfer, so here they find the offer withdrawn.
+fn with_help<R>(
+    helpers: &ThreadPool,
+    count: usize,
+    help: &(dyn Fn() + Sync),
+    own: impl FnOnce() -> R,
+) -> R {
+    // SAFETY: a helper uses `help` only under the read lock, and it is withdrawn under the write
+    // lock before this call returns or unwinds.
+    let help: &'static (dyn Fn() + Sync) = unsafe { std::mem::transmute(help) };
+    let offer = Arc::new(RwLock::new(Some(help)));
+    let _withdraw = Finally(|| *unpoison(offer.write()) = None);
+    for offer in std::iter::repeat_n(&offer, count).cloned() {
+        helpers.spawn(move || unpoison(offer.read()).iter().for_each(|help| help()));
+    }
+    own()
 }
 
 /// Copies to memory that only the device will read, so it bypasses the caches where it can.

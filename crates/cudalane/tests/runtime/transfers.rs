@@ -69,6 +69,19 @@ pub fn add(suite: &mut Suite) {
         drop(held);
         Ok(stalled.synchronize()?)
     });
+    suite.on_sim("a_stalled_download_holds_up_no_other_stream", &[], &[], || {
+        let (stalled, free) = (Device::cuda(0)?.stream()?, Device::cuda(0)?.stream()?);
+        let (large, source) = (stalled.zeros::<u8>(32 << 20)?, ramp(1 << 20));
+        let held = crate::support::block(&stalled)?;
+        std::thread::scope(|scope| {
+            let download = scope.spawn(|| stalled.download(&large));
+            // Time for every copying thread to join that download, and to wait with it.
+            std::thread::sleep(std::time::Duration::from_millis(500));
+            assert!(free.download(&free.upload(&source)?)? == source);
+            drop(held);
+            Ok(download.join().unwrap().map(drop)?)
+        })
+    });
     suite.on_sim("a_failed_download_never_writes_later", &[], &[], || {
         sim::expect_leaks();
         let stream = Device::cuda(0)?.stream()?;
