@@ -84,7 +84,10 @@ fn split(task: &Task, route: Route, variant: &Variant) -> Vec<u32> {
         stages.push(taken);
         left -= taken;
     }
-    if coalesces_alone || !task.input_mirrored {
+    // The short pass goes away from the mirrored end, whose pieces are only as long as its rows.
+    let coefficients_mirrored =
+        if task.inverse { task.output_mirrored } else { task.input_mirrored };
+    if coalesces_alone || !coefficients_mirrored {
         stages.reverse();
     }
     stages
@@ -158,6 +161,33 @@ mod tests {
                     );
                     assert!(shared_bytes <= SHARED_BYTES && blocks < 1 << 31, "{task:?}");
                 }
+            }
+        }
+    }
+
+    #[test]
+    fn an_inverse_has_the_passes_of_the_transform_that_it_undoes() {
+        for (log_len, flags) in (1..=30).flat_map(|n| (0..16).map(move |f| (n, f))) {
+            let [interleaved, input_mirrored, output_mirrored, scratch] =
+                std::array::from_fn(|bit| flags >> bit & 1 == 1);
+            let forward = Task {
+                log_len,
+                log_factor: 0,
+                batch: 1,
+                interleaved,
+                inverse: false,
+                input_mirrored,
+                output_mirrored,
+            };
+            let inverse = Task {
+                inverse: true,
+                input_mirrored: output_mirrored,
+                output_mirrored: input_mirrored,
+                ..forward
+            };
+            let route = if scratch { Route::ThroughScratch } else { Route::Direct };
+            for variant in [NARROW, MEDIUM, WIDE] {
+                assert_eq!(split(&forward, route, &variant), split(&inverse, route, &variant));
             }
         }
     }
