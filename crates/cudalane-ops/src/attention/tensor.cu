@@ -363,6 +363,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
 #pragma unroll 1
     for (u32 left = OPERANDS * (block_tiles - tiles); left > 0; --left) {
       reader.acquire();
+      // One lane releases for the warp. A lane left behind would wait for a phase that has gone.
+      __syncwarp();
       reader.release();
     }
   }
