@@ -11,6 +11,7 @@
 //! | `SIM_CAPABILITY` | 10 × major + minor | 80 |
 //! | `SIM_POOLS`, `SIM_PEERS` | 0 takes pools, or peer access, away | 1 |
 //! | `SIM_HIDE` | functions that the driver lacks, with commas between | |
+//! | `SIM_QUEUE` | how much work a stream holds before recording an event waits for room | no limit |
 //! | `SIM_ABORT` | 1 aborts at the first violation | 0 |
 
 mod api;
@@ -19,6 +20,7 @@ mod cubin;
 mod kernels;
 mod libraries;
 mod memory;
+mod nccl;
 mod schedule;
 mod world;
 

@@ -19,6 +19,7 @@ type Effect = dyn Fn(&mut World, usize) + Send + Sync;
 pub enum Action {
     Nothing,
     Wait(Point),
+    Until(Arc<dyn Fn(&World) -> bool + Send + Sync>),
     Run(Arc<Effect>),
     Host(extern "C" fn(usize), usize),
 }
@@ -168,6 +169,7 @@ impl World {
         let ready = |(_, stream): &(&usize, &Stream)| match stream.queue.front() {
             _ if stream.in_host_function || self.gpus[stream.gpu].fault.is_some() => false,
             Some(Action::Wait(point)) => self.is_done(*point),
+            Some(Action::Until(condition)) => condition(self),
             action => action.is_some(),
         };
         let ready: Vec<usize> = self.streams.iter().filter(ready).map(|(&id, _)| id).collect();
@@ -201,6 +203,15 @@ impl World {
 }
 
 impl Locked {
+    /// Blocks while stream `id` is full, as the driver does.
+    pub fn await_room(&mut self, id: usize) {
+        while self.stream(id).queue.len() >= self.queue_limit {
+            if !self.step() {
+                self.await_progress();
+            }
+        }
+    }
+
     pub fn finish(&mut self, gpu: usize, (point, clock): (Point, Clock)) -> Outcome {
         while !self.is_done(point) {
             if !self.step() {

@@ -10,6 +10,7 @@ use cudalane_sys::driver::*;
 use crate::clock::{Clock, Point};
 use crate::kernels::{Kernel, Library};
 use crate::memory::{Block, Pool};
+use crate::nccl::Communicator;
 use crate::schedule::{Stream, Work};
 
 pub type Outcome<T = ()> = Result<T, CUresult>;
@@ -45,6 +46,7 @@ pub struct Event {
 #[derive(Default)]
 pub struct World {
     pub version: usize,
+    pub queue_limit: usize,
     pub gpus: Vec<Gpu>,
     pub streams: BTreeMap<usize, Stream>,
     pub events: HashMap<usize, Event>,
@@ -56,6 +58,7 @@ pub struct World {
     pub graphs: HashMap<usize, Vec<Work>>,
     /// Each cuBLAS handle's stream.
     pub blas: HashMap<usize, usize>,
+    pub communicators: HashMap<usize, Communicator>,
     /// All that the host has seen finish.
     pub host: Clock,
     pub handles: usize,
@@ -73,9 +76,10 @@ pub struct World {
 static WORLD: LazyLock<Mutex<World>> = LazyLock::new(|| {
     let gpus = (0..setting("SIM_GPUS", 2)).map(|_| Gpu::default()).collect();
     let (version, random) = (setting("SIM_VERSION", 13000), fastrand::Rng::with_seed(0));
-    Mutex::new(World { version, gpus, random, ..World::default() })
+    let queue_limit = setting("SIM_QUEUE", usize::MAX);
+    Mutex::new(World { version, queue_limit, gpus, random, ..World::default() })
 });
-/// Signalled when a host function returns.
+/// Signalled when a host function returns, and after each of NCCL's calls.
 pub static PROGRESS: Condvar = Condvar::new();
 
 /// The world's lock, which can be given up for a while.
@@ -178,6 +182,7 @@ impl World {
             ("libraries", self.libraries.len()),
             ("graphs", self.graphs.len()),
             ("blas_handles", self.blas.len()),
+            ("communicators", self.communicators.values().filter(|one| !one.freed).count()),
         ];
         counts.map(|(kind, count)| format!("{kind} {count}")).join("\n")
     }

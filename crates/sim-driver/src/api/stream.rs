@@ -103,6 +103,7 @@ entries! {
     fn cuEventRecord(world, handle: usize, stream: usize) {
         let id = world.uncaptured(stream)?;
         require(world.event(handle)?.gpu == world.stream(id).gpu, CUDA_ERROR_INVALID_HANDLE)?;
+        world.await_room(id);
         let recorded = world.enqueue(id, Work::marker(Action::Nothing));
         put(&mut world.event(handle)?.recorded, Some(recorded))
     }
