@@ -1,8 +1,8 @@
 //! Forms a communicator, and queues its work as ordered operations.
 
 use std::fmt;
-use std::sync::Arc;
 use std::sync::mpsc::Sender;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use super::link::{self, Link};
@@ -36,6 +36,8 @@ struct Native {
     link: Arc<Link>,
     owner: Arc<Allocation>,
     watchdog: Sender<Pending>,
+    /// Held for each whole operation, because threads that share `owner` all write it.
+    turn: Mutex<()>,
 }
 
 impl Communicator {
@@ -60,15 +62,19 @@ impl Communicator {
     pub fn local(devices: &[Device], timeout: Duration) -> Result<Vec<Self>> {
         let size = devices.len();
         ensure!(size > 0, InvalidInput, "join", "there are no devices");
-        let contexts = devices.iter().enumerate().map(|(rank, device)| {
+        for (rank, device) in devices.iter().enumerate() {
             ensure!(
                 !devices[..rank].contains(device),
                 InvalidInput,
                 "join",
                 "{device} is listed twice"
             );
-            device.require_cuda("join")
-        });
+        }
+        if devices.iter().all(|device| device.kind() == DeviceKind::DryRun) {
+            let plan = |(rank, device)| Self { device, rank, size, timeout, native: None };
+            return Ok(devices.iter().cloned().enumerate().map(plan).collect());
+        }
+        let contexts = devices.iter().map(|device| device.require_cuda("join"));
         let (contexts, id) = (contexts.collect::<Result<Vec<_>>>()?, link::new_id()?);
         std::thread::scope(|scope| {
             let spawn = |(rank, context)| {
@@ -95,7 +101,8 @@ impl Communicator {
         let link = Arc::new(Link::join(context, id, rank, size, Deadline::after(timeout))?);
         let (device, watchdog) = (context.device(), watchdog::start(&link)?);
         let owner = Allocation::token(&device, link.clone());
-        Ok(Self { device, rank, size, timeout, native: Some(Native { link, owner, watchdog }) })
+        let native = Some(Native { link, owner, watchdog, turn: Mutex::default() });
+        Ok(Self { device, rank, size, timeout, native })
     }
 
     /// This rank's number.
@@ -125,6 +132,7 @@ impl Communicator {
         build(&mut group)?;
         let own = (group.rank, group.size) == (self.rank, self.size);
         ensure!(own, Misuse, "group", "the group was swapped for another communicator's");
+        group.check_sends_to_self()?;
         let (operation, ours, theirs) = (group.name(), &self.device, stream.device());
         ensure!(
             ours == theirs,
@@ -134,34 +142,30 @@ impl Communicator {
         );
         stream.ready_outside_capture(operation)?;
         let mut accesses: Accesses = group.accesses.iter().copied().collect();
-        let Some(Native { link, owner, watchdog }) = &self.native else {
+        let Some(Native { link, owner, watchdog, turn }) = &self.native else {
             return stream.submit(operation, Reach::Direct, &accesses, || Ok(()));
         };
         accesses.push(Access { allocation: owner, write: true });
 
-        let (mut state, timeline) = (lock(&link.state), stream.timeline());
-        let handle = state.clone()?;
-        let mut sent = false;
-        let queued = stream.submit(operation, Reach::Direct, &accesses, || {
+        let (_turn, timeline) = (lock(turn), stream.timeline());
+        lock(&link.state).clone()?;
+        let start = stream.submit(operation, Reach::Direct, &accesses, || {
             let start =
                 (!timeline.is_idle()?).then(|| timeline.record(Marker::PLAIN)).transpose()?;
-            link.context
-                .bound(operation, || {
-                    sent = true;
-                    // SAFETY: the communicator is locked, and `submit` orders the group's memory.
-                    unsafe { group.send_all(link.api, handle.0, stream.handle().cast()) }?;
-                    link.settle(operation, handle, Deadline::after(self.timeout)).map(|()| start)
-                })
-                // NCCL may still be about to use the memory, so it is stopped before that is stamped.
-                .inspect_err(|error| {
-                    if sent {
-                        link.fail(&mut state, error)
-                    }
-                })
-        });
+            link.context.bound(operation, || {
+                let mut state = lock(&link.state);
+                let handle = state.clone()?;
+                link.member.agree(&group.calls)?;
+                // SAFETY: the communicator is locked, and `submit` orders the group's memory.
+                let sent = unsafe { group.send_all(link.api, handle.0, stream.handle().cast()) };
+                sent.and_then(|()| link.settle(operation, handle, Deadline::after(self.timeout)))
+                    // NCCL may still be about to use the memory, so it is stopped before that is stamped.
+                    .inspect_err(|error| link.fail(&mut state, error))
+                    .map(|()| start)
+            })
+        })?;
         // Recorded at once, so that a wait for this does not cover a later one that is stuck.
-        let (start, end) = (queued?, timeline.checkpoint());
-        let end = end.inspect_err(|error| link.fail(&mut state, error))?;
+        let end = timeline.checkpoint().inspect_err(|error| link.give_up(error))?;
         let watched = watchdog.send(Pending {
             operation,
             timeout: self.timeout,

@@ -12,7 +12,7 @@ use crate::error::ensure;
 use crate::operand::{Access, Accesses};
 use crate::{Result, View, ViewMut};
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 enum Pattern {
     AllReduce(ncclRedOp_t),
     Reduce(ncclRedOp_t, c_int),
@@ -24,20 +24,65 @@ enum Pattern {
 }
 
 #[derive(Debug)]
-struct Call {
+pub(super) struct Call {
     name: &'static str,
     pattern: Pattern,
     input: u64,
     output: u64,
     count: usize,
     data: ncclDataType_t,
+    /// The size of `count` elements.
+    bytes: usize,
+}
+
+/// The ranks that take part in a call. Calls on one route pair off in their order.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Route {
+    All,
+    Pair { from: usize, to: usize },
+}
+
+impl Route {
+    pub fn includes(self, rank: usize) -> bool {
+        match self {
+            Self::All => true,
+            Self::Pair { from, to } => rank == from || rank == to,
+        }
+    }
+}
+
+/// What one rank's call expects of the others'.
+#[derive(Clone, Copy)]
+pub(super) struct Terms {
+    pub rank: usize,
+    pub name: &'static str,
+    pub bytes: usize,
+    /// A send or a receive only moves bytes, and has none.
+    collective: Option<(Pattern, ncclDataType_t)>,
+}
+
+impl Terms {
+    pub fn suit(&self, other: &Self) -> bool {
+        (self.bytes, self.collective) == (other.bytes, other.collective)
+    }
+}
+
+impl Call {
+    pub fn terms(&self, rank: usize) -> (Route, Terms) {
+        let (route, collective) = match self.pattern {
+            Pattern::Send(to) => (Route::Pair { from: rank, to: to as usize }, None),
+            Pattern::Receive(from) => (Route::Pair { from: from as usize, to: rank }, None),
+            pattern => (Route::All, Some((pattern, self.data))),
+        };
+        (route, Terms { rank, name: self.name, bytes: self.bytes, collective })
+    }
 }
 
 /// Calls that [`Communicator::group`](super::Communicator::group) starts together.
 pub struct Group<'a> {
     pub(super) rank: usize,
     pub(super) size: usize,
-    calls: SmallVec<[Call; 2]>,
+    pub(super) calls: SmallVec<[Call; 2]>,
     pub(super) accesses: Accesses<'a>,
 }
 
@@ -112,6 +157,8 @@ impl<'a> Group<'a> {
     }
 
     /// Sends `data` to rank `to`, which receives as many elements.
+    ///
+    /// A rank that sends to itself receives in the same group.
     pub fn send<T: Element>(&mut self, data: impl Into<View<'a, T>>, to: usize) -> Result<()> {
         self.add("send", Pattern::Send(self.peer("send", to)?), data.into(), false)
     }
@@ -147,6 +194,7 @@ impl<'a> Group<'a> {
             output: address,
             count,
             data: T::DATA,
+            bytes: count * size_of::<T>(),
         });
         Ok(())
     }
@@ -174,7 +222,24 @@ impl<'a> Group<'a> {
         self.accesses.push(Access { allocation: input.allocation, write: false });
         self.accesses.push(Access { allocation: output.allocation, write: true });
         let (input, output) = (input.address(), output.address());
-        self.calls.push(Call { name, pattern, input, output, count, data: T::DATA });
+        let bytes = count * size_of::<T>();
+        self.calls.push(Call { name, pattern, input, output, count, data: T::DATA, bytes });
+        Ok(())
+    }
+
+    /// NCCL turns a send to this rank into a copy of the sender's length, and checks no other.
+    pub(super) fn check_sends_to_self(&self) -> Result<()> {
+        let rank = self.rank as c_int;
+        let [sent, received] = [Pattern::Send(rank), Pattern::Receive(rank)].map(|pattern| {
+            let calls = self.calls.iter().filter(|call| call.pattern == pattern);
+            calls.map(|call| call.bytes).collect::<Vec<_>>()
+        });
+        ensure!(
+            sent == received,
+            InvalidInput,
+            self.name(),
+            "rank {rank} sends itself {sent:?} bytes, but receives {received:?} in the same group"
+        );
         Ok(())
     }
 
@@ -190,7 +255,7 @@ impl<'a> Group<'a> {
         link: ncclComm_t,
         on: cudaStream_t,
     ) -> Result<()> {
-        let send = |&Call { name, pattern, input, output, count, data }: &Call| {
+        let send = |&Call { name, pattern, input, output, count, data, .. }: &Call| {
             let [from, to] = [input, output]
                 .map(|at| std::ptr::with_exposed_provenance_mut::<c_void>(at as usize));
             // SAFETY: by the caller's promise, and the lengths were checked when the call was added.

@@ -5,11 +5,12 @@
 
 use std::ffi::{c_char, c_int};
 use std::ptr::{null, null_mut};
-use std::sync::{Mutex, mpsc};
+use std::sync::{Mutex, OnceLock, mpsc};
 use std::time::Duration;
 
 use cudalane_sys::nccl::*;
 
+use super::agreement::Member;
 use super::rendezvous::{Deadline, Id};
 use crate::backend::{Context, driver};
 use crate::error::error;
@@ -37,8 +38,12 @@ struct Configuration {
 pub(super) struct Link {
     pub api: &'static Api,
     pub context: &'static Context,
-    /// The communicator, or why it was aborted. It is locked for each whole operation.
+    pub member: Member,
+    /// The communicator, or why it was aborted. An abort needs the lock, so it is never held across
+    /// a call to the driver, which blocks when a stream is full.
     pub state: Mutex<Result<Handle<ncclComm>>>,
+    /// Tells whoever holds that lock to stop waiting.
+    doomed: OnceLock<Error>,
 }
 
 pub(super) fn check(api: &Api, operation: &'static str, status: ncclResult_t) -> Result<()> {
@@ -76,6 +81,7 @@ impl Link {
         deadline: Deadline,
     ) -> Result<Self> {
         let (api, mut handle) = (cudalane_sys::nccl()?, null_mut());
+        let member = Member::new(id, rank);
         let mut configuration = Configuration {
             size: size_of::<Configuration>(),
             magic: 0xCAFE_BEEF,
@@ -99,7 +105,8 @@ impl Link {
             };
             check(api, "join", status)
         });
-        let link = Self { api, context, state: Mutex::new(Ok(Handle(handle))) };
+        let state = Mutex::new(Ok(Handle(handle)));
+        let link = Self { api, context, member, state, doomed: OnceLock::new() };
         let joined = started.and_then(|()| link.settle("join", Handle(handle), deadline));
         joined.inspect_err(|error| link.abort(&mut lock(&link.state), error)).map(|()| link)
     }
@@ -123,6 +130,9 @@ impl Link {
     ) -> Result<()> {
         let mut rounds = 0;
         while !self.poll(operation, handle)? {
+            if let Some(error) = self.doomed.get() {
+                return Err(error.clone());
+            }
             if deadline.has_passed() {
                 return Err(deadline.missed(operation));
             }
@@ -130,6 +140,12 @@ impl Link {
             if rounds < SPINS { std::thread::yield_now() } else { std::thread::sleep(PAUSE) }
         }
         Ok(())
+    }
+
+    /// [Fails](Self::fail), from a thread that does not hold the lock.
+    pub fn give_up(&self, error: &Error) {
+        self.doomed.get_or_init(|| error.clone());
+        self.fail(&mut lock(&self.state), error);
     }
 
     /// Aborts, after filing `error` with every stream of the device.

@@ -17,6 +17,7 @@
 //! # Ok::<(), cudalane::Error>(())
 //! ```
 
+mod agreement;
 mod communicator;
 mod element;
 mod group;

@@ -9,7 +9,6 @@ use super::link::Link;
 use super::rendezvous::Deadline;
 use crate::error::error;
 use crate::memory::Allocation;
-use crate::sync::lock;
 use crate::{Event, Result};
 
 const PAUSE: Duration = Duration::from_millis(10);
@@ -35,7 +34,7 @@ pub(super) fn start(link: &Arc<Link>) -> Result<Sender<Pending>> {
         while let Ok(pending) = receiver.recv() {
             let Some(link) = link.upgrade() else { return };
             if let Err(error) = await_end(&link, &pending) {
-                link.fail(&mut lock(&link.state), &error);
+                link.give_up(&error);
             }
         }
     };

@@ -1,12 +1,13 @@
-//! NCCL. Two ranks are two processes on one GPU, which talk over loopback.
+//! NCCL. On a GPU, two ranks are two processes that talk over loopback. On the simulated driver,
+//! they are its two GPUs.
 
 use std::net::TcpListener;
 use std::process::{Child, Command};
 use std::time::{Duration, Instant};
 
 use cudalane::collective::{Communicator, Reduction, World};
-use cudalane::{Device, ErrorKind, Profile};
-use testkit::{Need, Outcome, Suite, assert_error};
+use cudalane::{Device, ErrorKind, Profile, Stream};
+use testkit::{Need, Outcome, Suite, assert_error, sim};
 
 use crate::support::{Mixer, SLOW};
 
@@ -125,7 +126,137 @@ fn loses_a_rank(signal: i32) -> Outcome {
     Ok(())
 }
 
+/// A rank and a stream on each of the simulated GPUs.
+fn local_ranks() -> testkit::anyhow::Result<[(Communicator, Stream); 2]> {
+    let gpus = [Device::cuda(0)?, Device::cuda(1)?];
+    let mut ranks = Communicator::local(&gpus, PATIENCE)?;
+    Ok([(ranks.remove(0), gpus[0].stream()?), (ranks.remove(0), gpus[1].stream()?)])
+}
+
+/// A watchdog lets go of its communicator a moment after the last operation ends.
+fn await_watchdogs() {
+    let start = Instant::now();
+    while sim::check_leaks().is_err() && start.elapsed() < PATIENCE {
+        std::thread::sleep(Duration::from_millis(10));
+    }
+}
+
+/// The simulated driver finds any race between a collective and another stream, or a free.
+fn collectives_are_ordered() -> Outcome {
+    let run = |(communicator, stream): (Communicator, Stream)| -> Outcome {
+        let (side, other) = (stream.device().stream()?, 1 - communicator.rank());
+        let (input, mut pair) = (side.upload(&[1u32, 2])?, side.zeros(2)?);
+        let (mut one, mut four) = (side.zeros(1)?, side.zeros(4)?);
+        communicator.all_reduce(&stream, &input, &mut pair, Reduction::Sum)?;
+        communicator.all_gather(&side, &pair, &mut four)?;
+        communicator.reduce_scatter(&stream, &input, &mut one, Reduction::Sum)?;
+        side.fill(&mut one, 0)?;
+        communicator.reduce(&stream, &mut four, Reduction::Max, 1)?;
+        communicator.broadcast(&side, &mut four, 0)?;
+        communicator.group(&stream, |group| {
+            group.send(&input, other).and(group.receive(&mut pair, other))
+        })?;
+        side.fill(&mut pair, 7)?;
+        drop((communicator, stream, input, one, four));
+        assert_eq!(side.download(&pair)?, [7, 7]);
+        Ok(())
+    };
+    let threads = local_ranks()?.map(|rank| std::thread::spawn(move || run(rank)));
+    threads.into_iter().try_for_each(|thread| thread.join().unwrap())?;
+    await_watchdogs();
+    assert_eq!((sim::calls("ncclCommDestroy"), sim::calls("ncclCommAbort")), (2, 0));
+    Ok(())
+}
+
+/// Rank 1 makes no call. `carry_on` is what rank 0 does after queueing an all-reduce.
+fn outlasts_a_stall(carry_on: fn(&mut Communicator, &Stream) -> cudalane::Result<()>) -> Outcome {
+    let [(mut communicator, stream), _idle] = local_ranks()?;
+    let (mut data, (done, wait)) = (stream.zeros::<f32>(4)?, std::sync::mpsc::channel());
+    let bystander = stream.device().stream()?;
+    communicator.set_timeout(Duration::from_millis(500));
+    communicator.all_reduce_in_place(&stream, &mut data, Reduction::Sum)?;
+    let thread = std::thread::spawn(move || done.send(carry_on(&mut communicator, &stream)));
+    assert_error(wait.recv_timeout(PATIENCE)?, ErrorKind::Communication, &["within 500ms"]);
+    thread.join().unwrap()?;
+    assert_error(bystander.synchronize(), ErrorKind::Communication, &["within 500ms"]);
+    assert_eq!(sim::calls("ncclCommAbort"), 1);
+    Ok(())
+}
+
+fn local_ranks_have_to_agree() -> Outcome {
+    let [(first, ours), (second, theirs)] = local_ranks()?;
+    let (mut long, mut short) = (ours.zeros::<f32>(8)?, theirs.zeros::<f32>(4)?);
+    let (mut right, mut integers) = (theirs.zeros::<f32>(8)?, theirs.zeros::<u32>(8)?);
+    let refused = |result, words: &[&str]| assert_error(result, ErrorKind::InvalidInput, words);
+
+    first.broadcast(&ours, &mut long, 0)?;
+    first.all_reduce_in_place(&ours, &mut long, Reduction::Sum)?;
+    refused(second.broadcast(&theirs, &mut short, 0), &["rank 0", "32 bytes", "16 bytes"]);
+    refused(second.broadcast(&theirs, &mut right, 1), &["root"]);
+    let second_is_wrong = second.group(&theirs, |group| {
+        group.broadcast(&mut right, 0)?;
+        group.all_reduce_in_place(&mut integers, Reduction::Sum)
+    });
+    refused(second_is_wrong, &["type"]);
+    assert_eq!(sim::calls("ncclGroupEnd"), 2);
+    second.broadcast(&theirs, &mut right, 0)?;
+    second.all_reduce_in_place(&theirs, &mut right, Reduction::Sum)?;
+
+    // A pair's first call waits for the other side's.
+    std::thread::scope(|scope| {
+        let sent = scope.spawn(|| first.send(&ours, &long, 1));
+        second.receive(&theirs, &mut integers, 0).and(sent.join().unwrap())
+    })?;
+    first.send(&ours, &long, 1)?;
+    refused(second.receive(&theirs, &mut short, 0), &["32 bytes", "16 bytes"]);
+    second.receive(&theirs, &mut right, 0)?;
+    Ok(ours.synchronize().and(theirs.synchronize())?)
+}
+
+/// NCCL copies the sender's length, whatever the receiver's is.
+fn sends_to_itself() -> Outcome {
+    for device in [Device::cuda(0)?, Device::dry_run(Profile::h100())] {
+        let (stream, alone) =
+            (device.stream()?, Communicator::local(&[device], PATIENCE)?.remove(0));
+        let (eight, mut output) = (stream.zeros::<f32>(8)?, stream.zeros::<f32>(8)?);
+        let mut exchange = |len| {
+            let output = output.slice_mut(..len)?;
+            alone.group(&stream, |group| group.send(&eight, 0).and(group.receive(output, 0)))
+        };
+        assert_error(exchange(4), ErrorKind::InvalidInput, &["[32]", "[16]"]);
+        assert_error(alone.send(&stream, &eight, 0), ErrorKind::InvalidInput, &["[32]", "[]"]);
+        exchange(8)?;
+        stream.synchronize()?;
+    }
+    assert_eq!(sim::calls("ncclSend"), 1);
+    Ok(())
+}
+
 pub fn add(suite: &mut Suite) {
+    let library = sim::path();
+    let simulated = [("CUDALANE_NCCL", library.to_str().unwrap()), ("SIM_QUEUE", "64")];
+    let mut on_sim = |name, body: fn() -> Outcome| {
+        suite.on_sim(name, &[], &simulated, move || body().map(|()| await_watchdogs()))
+    };
+    on_sim("nccl_collectives_are_ordered", collectives_are_ordered);
+    on_sim("nccl_local_ranks_have_to_agree", local_ranks_have_to_agree);
+    on_sim("nccl_a_send_to_itself_needs_an_equal_receive", sends_to_itself);
+    on_sim("nccl_a_stall_ends_a_wait", || outlasts_a_stall(|_, stream| stream.synchronize()));
+    on_sim("nccl_a_stall_ends_a_loop_that_fills_the_stream", || {
+        outlasts_a_stall(|communicator, stream| {
+            let mut data = stream.zeros::<f32>(4)?;
+            loop {
+                communicator.all_reduce_in_place(stream, &mut data, Reduction::Sum)?;
+            }
+        })
+    });
+    on_sim("nccl_a_stall_ends_a_later_call_with_more_time", || {
+        outlasts_a_stall(|communicator, stream| {
+            communicator.set_timeout(Duration::MAX);
+            communicator.send(stream, &stream.zeros::<f32>(4)?, 1)
+        })
+    });
+
     let loopback =
         [("NCCL_HOSTID", "first"), ("NCCL_SOCKET_IFNAME", "lo"), ("NCCL_IB_DISABLE", "1")];
     suite.isolated("cuda::nccl_two_ranks_run_every_collective", NEEDS, &loopback, every_collective);
