@@ -1,7 +1,8 @@
 //! Hands rank 0's NCCL id to the other ranks.
 //!
 //! Each sends its rank and the world's size. Rank 0 answers only once all have arrived, so that no
-//! one enters NCCL unless everyone is about to.
+//! one enters NCCL unless everyone is about to. Both messages open with a greeting, because another
+//! program may be at either end.
 
 use std::collections::BTreeMap;
 use std::io::{self, Read, Write};
@@ -14,6 +15,7 @@ use crate::{Error, Result};
 
 const OPERATION: &str = "join";
 const GREETING: u64 = u64::from_le_bytes(*b"cudalane");
+const PORT_ADVICE: &str = "choose another port, as CUDALANE_PORT does for `World::from_env`";
 const PAUSE: Duration = Duration::from_millis(5);
 /// A caller that says nothing holds rank 0 up for this long.
 const GREETING_TIME: Duration = Duration::from_secs(2);
@@ -58,7 +60,10 @@ pub(super) fn offer(world: &World, id: &Id, deadline: Deadline) -> Result<()> {
     if world.size == 1 {
         return Ok(());
     }
-    let listener = listen(&world.address).map_err(|cause| failure(world, "listen at", cause))?;
+    let listener = listen(&world.address).map_err(|cause| match cause.kind() {
+        io::ErrorKind::AddrInUse => failure(world, "listen at", cause).noting(PORT_ADVICE),
+        _ => failure(world, "listen at", cause),
+    })?;
     let mut arrived = BTreeMap::new();
     while arrived.len() + 1 < world.size {
         if deadline.has_passed() {
@@ -90,7 +95,8 @@ pub(super) fn offer(world: &World, id: &Id, deadline: Deadline) -> Result<()> {
     }
     // Closed before anyone is answered, so that a rank's next join cannot reach this listener.
     drop(listener);
-    let answer = |mut socket: TcpStream| socket.write_all(id);
+    let message = [&GREETING.to_le_bytes()[..], id].concat();
+    let answer = |mut socket: TcpStream| socket.write_all(&message);
     arrived.into_values().try_for_each(answer).map_err(|cause| failure(world, "answer from", cause))
 }
 
@@ -131,17 +137,26 @@ pub(super) fn fetch(world: &World, deadline: Deadline) -> Result<Id> {
             Err(_) => std::thread::sleep(10 * PAUSE),
         }
     };
-    let (hello, mut id) =
-        ([GREETING, world.rank as u64, world.size as u64].map(u64::to_le), [0; 128]);
+    let hello = [GREETING, world.rank as u64, world.size as u64].map(u64::to_le);
+    let (mut greeting, mut id) = ([0; 8], [0; 128]);
     let mut exchange = || {
         socket.set_read_timeout(Some(deadline.left()))?;
         socket.write_all(bytemuck::cast_slice(&hello))?;
-        socket.read_exact(&mut id)
+        socket.read_exact(&mut greeting)?;
+        let is_rank_0 = greeting == GREETING.to_le_bytes();
+        is_rank_0.then(|| socket.read_exact(&mut id)).transpose().map(|_| is_rank_0)
     };
     let explain = |cause| {
         failure(world, "hear from rank 0 at", cause).noting("it gave up, or a rank never arrived")
     };
-    exchange().map(|()| id).map_err(explain)
+    let address = &world.address;
+    ensure!(
+        exchange().map_err(explain)?,
+        Communication,
+        OPERATION,
+        "another program listens at {address}; {PORT_ADVICE}"
+    );
+    Ok(id)
 }
 
 #[cfg(test)]
@@ -185,6 +200,23 @@ mod tests {
             assert!(offered.unwrap_err().to_string().contains(words));
             assert!(fetched.iter().all(Result::is_err));
         }
+    }
+
+    #[test]
+    fn another_program_on_the_port_is_named() {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let address = listener.local_addr().unwrap().to_string();
+        let server = std::thread::spawn(move || {
+            let (mut socket, _) = listener.accept().unwrap();
+            socket.write_all(&[b'x'; 256]).map(|()| (listener, socket))
+        });
+        let (world, deadline) =
+            (|rank| World::new(rank, 2, &address).unwrap(), Deadline::after(Duration::MAX));
+        let offered = offer(&world(0), &[7; 128], deadline);
+        for error in [offered.unwrap_err(), fetch(&world(1), deadline).unwrap_err()] {
+            assert!(error.to_string().contains("CUDALANE_PORT"), "{error}");
+        }
+        server.join().unwrap().unwrap();
     }
 
     #[test]

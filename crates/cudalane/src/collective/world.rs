@@ -1,20 +1,64 @@
 //! Which rank this process is, and where the ranks meet.
 
+use std::ops::Range;
 use std::time::Duration;
+
+use sha2::{Digest, Sha256};
 
 use crate::Result;
 use crate::error::{ensure, error};
 
 const OPERATION: &str = "world";
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(300);
-const DEFAULT_MASTER_PORT: u16 = 29500;
+/// From `MASTER_PORT`, where torchrun listens, to ours. Other jobs on a machine take the next few.
+const PORT_OFFSET: usize = 1000;
+/// For a job with no `MASTER_PORT`. Linux gives out the ports from 32768 itself.
+const DEFAULT_PORTS: Range<usize> = 30500..32500;
 
-/// The variables for rank, size and local rank: torchrun's, Open MPI's, MPICH's and Slurm's.
-const LAUNCHERS: [[&str; 3]; 4] = [
-    ["RANK", "WORLD_SIZE", "LOCAL_RANK"],
-    ["OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK"],
-    ["PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID"],
-    ["SLURM_PROCID", "SLURM_NTASKS", "SLURM_LOCALID"],
+/// The names of the variables that a launcher sets.
+struct Launcher {
+    rank: &'static str,
+    size: &'static str,
+    local_rank: &'static str,
+    /// Together, these tell a job from others on its machines.
+    job: &'static [&'static str],
+    /// Slurm's lists of nodes that start with rank 0's, the best first.
+    nodes: &'static [&'static str],
+}
+
+const STEP_OR_JOB: &[&str] = &["SLURM_STEP_NODELIST", "SLURM_JOB_NODELIST"];
+
+/// torchrun, Open MPI, MPICH and Slurm. Any can run inside a later one, and inherit its variables.
+const LAUNCHERS: [Launcher; 4] = [
+    Launcher {
+        rank: "RANK",
+        size: "WORLD_SIZE",
+        local_rank: "LOCAL_RANK",
+        job: &[],
+        nodes: STEP_OR_JOB,
+    },
+    Launcher {
+        rank: "OMPI_COMM_WORLD_RANK",
+        size: "OMPI_COMM_WORLD_SIZE",
+        local_rank: "OMPI_COMM_WORLD_LOCAL_RANK",
+        job: &["PMIX_NAMESPACE"],
+        // The step in which mpirun starts its daemons leaves out its own node.
+        nodes: &["SLURM_JOB_NODELIST"],
+    },
+    Launcher {
+        rank: "PMI_RANK",
+        size: "PMI_SIZE",
+        local_rank: "MPI_LOCALRANKID",
+        job: &["SLURM_JOB_ID"],
+        nodes: STEP_OR_JOB,
+    },
+    Launcher {
+        rank: "SLURM_PROCID",
+        size: "SLURM_NTASKS",
+        local_rank: "SLURM_LOCALID",
+        job: &["SLURM_JOB_ID", "SLURM_STEP_ID"],
+        nodes: STEP_OR_JOB,
+    },
 ];
 
 /// One process's place among the ranks of a job.
@@ -39,9 +83,9 @@ impl World {
 
     /// The world that torchrun, Open MPI, MPICH or Slurm describes in the environment.
     ///
-    /// Rank 0's host is `MASTER_ADDR`, or the first of Slurm's nodes, or this machine if all ranks
-    /// are here. Its port is `CUDALANE_PORT`, or else one above `MASTER_PORT` (by default 29500),
-    /// because torchrun itself listens there.
+    /// Rank 0's host is `MASTER_ADDR`, or this machine if all ranks are here, or the first of Slurm's
+    /// nodes. Its port is `CUDALANE_PORT`, or 1000 above `MASTER_PORT`, where torchrun itself
+    /// listens, or else one from 30500 to 32499 that depends on the job's id.
     pub fn from_env() -> Result<Self> {
         Self::from_variables(|name| std::env::var(name).ok().filter(|value| !value.is_empty()))
     }
@@ -54,27 +98,38 @@ impl World {
             };
             get(name).map(parse).transpose()
         };
-        let [rank, size, local] =
-            LAUNCHERS.into_iter().find(|names| get(names[0]).is_some()).ok_or_else(|| {
-                let names = LAUNCHERS.map(|names| names[0]).join(", ");
-                error!(
-                    InvalidInput,
-                    OPERATION, "none of {names} is set; start with torchrun, mpirun or srun"
-                )
-            })?;
+        let launcher = LAUNCHERS.iter().find(|one| get(one.rank).is_some()).ok_or_else(|| {
+            let names = LAUNCHERS.map(|one| one.rank).join(", ");
+            error!(
+                InvalidInput,
+                OPERATION, "none of {names} is set; start with torchrun, mpirun or srun"
+            )
+        })?;
+        let Launcher { rank, size, job, nodes, .. } = *launcher;
         let missing = || error!(InvalidInput, OPERATION, "{rank} is set, but {size} is not");
         let (rank, size) = (number(rank)?.unwrap_or(0), number(size)?.ok_or_else(missing)?);
+
+        // `srun --mpi=pmi2` sets MPICH's rank but only Slurm's local rank, and so do many scripts.
+        let agrees = |other: &&Launcher| {
+            get(other.rank) == get(launcher.rank) && get(other.size) == get(launcher.size)
+        };
+        let local = LAUNCHERS.iter().filter(agrees).map(|other| number(other.local_rank));
+        let local_rank = local.filter_map(Result::transpose).next().transpose()?.unwrap_or(0);
 
         let local_sizes = ["LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS"];
         let all_here =
             size == 1 || local_sizes.iter().any(|name| get(name) == Some(size.to_string()));
-        let nodes = || get("SLURM_STEP_NODELIST").or_else(|| get("SLURM_JOB_NODELIST"));
-        let host = get("MASTER_ADDR").or_else(|| nodes().map(|list| first_node(&list)));
-        let host = host.or_else(|| all_here.then(|| "127.0.0.1".into()));
+        let host = get("MASTER_ADDR").or_else(|| all_here.then(|| "127.0.0.1".into()));
+        let host = host.or_else(|| Some(first_node(&nodes.iter().find_map(|name| get(name))?)));
         let host = host
             .ok_or_else(|| error!(InvalidInput, OPERATION, "set MASTER_ADDR to rank 0's host"))?;
-        let master = number("MASTER_PORT")?.unwrap_or(DEFAULT_MASTER_PORT.into());
-        let port = number("CUDALANE_PORT")?.unwrap_or(master.saturating_add(1));
+        let port = match (number("CUDALANE_PORT")?, number("MASTER_PORT")?) {
+            (Some(port), _) => port,
+            (None, Some(master)) => master.saturating_add(PORT_OFFSET),
+            (None, None) => {
+                default_port(&job.iter().filter_map(|name| get(name)).collect::<Vec<_>>())
+            }
+        };
         ensure!(
             (1..=65535).contains(&port),
             InvalidInput,
@@ -83,7 +138,7 @@ impl World {
         );
         let bare_ipv6 = host.contains(':') && !host.starts_with('[');
         let address = if bare_ipv6 { format!("[{host}]:{port}") } else { format!("{host}:{port}") };
-        Ok(Self { local_rank: number(local)?.unwrap_or(0), ..Self::new(rank, size, address)? })
+        Ok(Self { local_rank, ..Self::new(rank, size, address)? })
     }
 
     /// How long to wait for the other ranks, to join and in each operation. By default, 5 minutes.
@@ -107,6 +162,15 @@ impl World {
     pub fn local_rank(&self) -> usize {
         self.local_rank
     }
+}
+
+/// Jobs that met at one port on one machine could take each other's ranks.
+fn default_port(job: &[String]) -> usize {
+    if job.is_empty() {
+        return DEFAULT_PORTS.start;
+    }
+    let hash = Sha256::digest(job.join("."));
+    DEFAULT_PORTS.start + usize::from(u16::from_le_bytes([hash[0], hash[1]])) % DEFAULT_PORTS.len()
 }
 
 /// The first host of a Slurm list such as `gpu[07-09,12]-ib,login1`.
@@ -139,25 +203,50 @@ mod tests {
         for (variables, address) in [
             (
                 "RANK=3 WORLD_SIZE=4 LOCAL_RANK=1 MASTER_ADDR=head MASTER_PORT=700 SLURM_PROCID=0",
-                "head:701",
+                "head:1700",
             ),
             ("RANK=3 WORLD_SIZE=4 LOCAL_RANK=1 MASTER_ADDR=::1 CUDALANE_PORT=9", "[::1]:9"),
             (
                 "OMPI_COMM_WORLD_RANK=3 OMPI_COMM_WORLD_SIZE=4 OMPI_COMM_WORLD_LOCAL_RANK=1 OMPI_COMM_WORLD_LOCAL_SIZE=4",
-                "127.0.0.1:29501",
+                "127.0.0.1:30500",
             ),
-            ("PMI_RANK=3 PMI_SIZE=4 MPI_LOCALRANKID=1 MASTER_ADDR=head", "head:29501"),
+            ("PMI_RANK=3 PMI_SIZE=4 MPI_LOCALRANKID=1 MASTER_ADDR=head", "head:30500"),
             (
                 "SLURM_PROCID=3 SLURM_NTASKS=4 SLURM_LOCALID=1 SLURM_JOB_NODELIST=r[2,4]n[07-09]-ib,x",
-                "r2n07-ib:29501",
+                "r2n07-ib:30500",
             ),
             (
                 "SLURM_PROCID=3 SLURM_NTASKS=4 SLURM_LOCALID=1 SLURM_STEP_NODELIST=a,b[1-2]",
-                "a:29501",
+                "a:30500",
+            ),
+            (
+                "PMI_RANK=3 PMI_SIZE=4 SLURM_PROCID=3 SLURM_NTASKS=4 SLURM_LOCALID=1 SLURM_STEP_NODELIST=b SLURM_JOB_NODELIST=a,b",
+                "b:30500",
+            ),
+            (
+                "OMPI_COMM_WORLD_RANK=3 OMPI_COMM_WORLD_SIZE=4 OMPI_COMM_WORLD_LOCAL_RANK=1 SLURM_PROCID=0 SLURM_LOCALID=0 SLURM_STEP_NODELIST=b SLURM_JOB_NODELIST=a,b",
+                "a:30500",
+            ),
+            (
+                "PMI_RANK=3 PMI_SIZE=4 MPI_LOCALRANKID=1 MPI_LOCALNRANKS=4 SLURM_JOB_NODELIST=a,b",
+                "127.0.0.1:30500",
             ),
         ] {
             assert_eq!(world(variables).unwrap(), (3, 4, 1, address.into()), "{variables}");
         }
+    }
+
+    #[test]
+    fn each_job_has_its_own_port() {
+        let slurm = |rank, job, step| {
+            format!("SLURM_PROCID={rank} SLURM_NTASKS=2 SLURM_JOB_ID={job} SLURM_STEP_ID={step}")
+        };
+        let mpi =
+            |job| format!("OMPI_COMM_WORLD_RANK=0 OMPI_COMM_WORLD_SIZE=2 PMIX_NAMESPACE={job}");
+        let address = |variables: String| world(&(variables + " MASTER_ADDR=a")).unwrap().3;
+        assert_eq!(address(slurm(0, 7, 0)), address(slurm(1, 7, 0)));
+        let jobs = [slurm(0, 7, 0), slurm(0, 7, 1), slurm(0, 8, 0), mpi(1), mpi(2)];
+        assert_eq!(std::collections::BTreeSet::from(jobs.map(address)).len(), 5);
     }
 
     #[test]
@@ -168,7 +257,7 @@ mod tests {
             ("RANK=one WORLD_SIZE=2", "`one`"),
             ("RANK=1 WORLD_SIZE=2", "MASTER_ADDR"),
             ("RANK=2 WORLD_SIZE=2 MASTER_ADDR=a", "no rank 2"),
-            ("RANK=0 WORLD_SIZE=1 MASTER_PORT=65535", "65536"),
+            ("RANK=0 WORLD_SIZE=1 MASTER_PORT=64536", "65536"),
         ] {
             assert!(world(variables).unwrap_err().to_string().contains(word), "{variables}");
         }
