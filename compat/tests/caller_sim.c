@@ -30,6 +30,10 @@ int caller_device(void) {
   return device;
 }
 
+const char* cudaGetErrorString(int error) {
+  return error == 0 ? "success" : error == 2 ? "no memory" : error == 600 ? "busy" : "other";
+}
+
 void* caller_mix_stub(void) { return (void*)caller_mix_stub; }
 
 int cudaGetKernel(void** kernel, const void* stub) {

@@ -9,12 +9,26 @@
 
 enum { N = 4, BYTES = 4 * N };
 
+const char* cudaGetErrorString(int error);
+
 static void hold(void* released) {
   while (!atomic_load((atomic_bool*)released)) {
   }
 }
 
+static void launch_at_exit(void) {
+  uint64_t zero = 0;
+  void* arguments[] = {&zero, &zero, &zero, &zero};
+  dim3 one = {1, 1, 1};
+  OK(cuda_launch_kernel(caller_mix_stub(), one, one, arguments, 0, DEFAULT_STREAM));
+}
+
 int main(void) {
+  // The caller's own functions return the runtime's strings.
+  CHECK(CUDA_SUCCESS_CSL.message == cudaGetErrorString(0));
+  CHECK(CUDA_OUT_OF_MEMORY.message == cudaGetErrorString(2));
+  CHECK(CUDA_ERROR_NOT_READY_SLOP.message == cudaGetErrorString(600));
+
   // Work goes to the device that the runtime has made current.
   int device = caller_has_gpu() ? 0 : 1;
   caller_set_device(device);
@@ -87,4 +101,5 @@ int main(void) {
   OK(cuda_event_destroy(end));
   OK(cuda_stream_destroy(first));
   OK(cuda_stream_destroy(second));
+  if (!caller_has_gpu()) atexit(launch_at_exit);
 }

@@ -1,7 +1,7 @@
 // libcudalane_sp1.a: the runtime functions of sp1-gpu-sys.
 //
-// Streams, events and pointers are CUDA's own. The program also links the CUDA runtime, 12.1 or
-// later, whose cudaGetKernel finds its kernels.
+// Streams, events and pointers are CUDA's own. cuda_launch_kernel needs the program to link the
+// CUDA runtime, 12.1 or later, whose cudaGetKernel finds its kernels.
 #pragma once
 
 #include <stddef.h>
@@ -24,7 +24,7 @@ typedef struct CUevent_st* cudaEvent_t;
 struct nvtxDomainRegistration_st;
 
 // Compare the pointer with the three below. Any other is a failure, and its text, which is never
-// freed, gives the cause.
+// freed, gives the cause. With the CUDA runtime linked, the three are cudaGetErrorString's.
 typedef struct RustCudaError {
   const char* message;
 } rustCudaError_t;
@@ -32,6 +32,7 @@ typedef struct RustCudaError {
 extern const rustCudaError_t CUDA_SUCCESS_CSL;
 extern const rustCudaError_t CUDA_OUT_OF_MEMORY;
 extern const rustCudaError_t CUDA_ERROR_NOT_READY_SLOP;
+// Null, which here is always the legacy default stream.
 extern const cudaStream_t DEFAULT_STREAM;
 
 rustCudaError_t cuda_device_synchronize(void);

@@ -2,18 +2,14 @@
 
 use std::cell::RefCell;
 use std::collections::hash_map::{Entry, HashMap};
-use std::ffi::{c_int, c_void};
+use std::ffi::c_void;
 
 use compat_common::{device_of, invalid};
-use cudalane::sys::driver::{CUkernel, CUstream};
-use cudalane::{Device, Grid, Kernel};
+use cudalane::sys::driver::CUstream;
+use cudalane::{Device, Error, ErrorKind, Grid, Kernel};
 
+use crate::runtime::RUNTIME;
 use crate::status::{Status, finish};
-
-unsafe extern "C" {
-    /// From the program's own CUDA runtime, which is the one that knows its stubs.
-    fn cudaGetKernel(kernel: *mut CUkernel, stub: *const c_void) -> c_int;
-}
 
 #[repr(C)]
 pub struct Dim3([u32; 3]);
@@ -32,16 +28,24 @@ pub unsafe extern "C" fn cuda_launch_kernel(
     }
     // SAFETY: the stream is live, the stub is a kernel's, and the arguments suit that kernel.
     finish("cuda_launch_kernel", || unsafe {
-        let device = device_of(stream)?;
-        let kernel = KERNELS.with_borrow_mut(|kernels| {
-            match kernels.entry((device.clone(), stub.addr())) {
-                _ if stub.is_null() => Err(invalid("the kernel is null")),
-                Entry::Occupied(found) => Ok(found.get().clone()),
-                Entry::Vacant(room) => {
-                    Ok(room.insert(Kernel::from_host_stub(&device, stub, cudaGetKernel)?).clone())
-                }
-            }
+        // Only the program's own runtime knows its stubs.
+        let get_kernel = RUNTIME.get_kernel.ok_or_else(|| {
+            let cause = "the program does not link the CUDA runtime, 12.1 or later";
+            Error::new(ErrorKind::Unavailable, "cudaGetKernel", cause)
         })?;
+        let device = device_of(stream)?;
+        if stub.is_null() {
+            return Err(invalid("the kernel is null"));
+        }
+        let find = || Kernel::from_host_stub(&device, stub, get_kernel);
+        let cached = KERNELS.try_with(|kernels| {
+            match kernels.borrow_mut().entry((device.clone(), stub.addr())) {
+                Entry::Occupied(found) => Ok(found.get().clone()),
+                Entry::Vacant(room) => Ok(room.insert(find()?).clone()),
+            }
+        });
+        // The cache has gone by the time that a program's static destructors run.
+        let kernel = cached.unwrap_or_else(|_| find())?;
         kernel.launch_raw(stream, Grid::new(blocks, threads).shared_memory(shared), arguments)
     })
 }

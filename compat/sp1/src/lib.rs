@@ -7,6 +7,7 @@
 
 mod launch;
 mod nvtx;
+mod runtime;
 mod status;
 
 use std::ffi::c_void;
@@ -18,9 +19,17 @@ use cudalane::sys::driver::*;
 
 use crate::status::{Status, finish};
 
-/// A null stream.
-#[unsafe(no_mangle)]
-pub static DEFAULT_STREAM: usize = 0;
+// A null stream. It is weak because SP1's header defines it too, in any file that includes that.
+std::arch::global_asm!(
+    ".pushsection .rodata.DEFAULT_STREAM, \"a\"",
+    ".balign 8",
+    ".weak DEFAULT_STREAM",
+    ".type DEFAULT_STREAM, %object",
+    ".size DEFAULT_STREAM, 8",
+    "DEFAULT_STREAM:",
+    ".quad 0",
+    ".popsection",
+);
 
 #[unsafe(no_mangle)]
 pub extern "C" fn cuda_device_synchronize() -> Status {

@@ -1,34 +1,57 @@
 //! Statuses, which callers tell apart by the address of their message.
 
 use std::collections::BTreeSet;
-use std::ffi::{CStr, CString, c_char};
+use std::ffi::{CStr, CString, c_char, c_int};
+use std::sync::atomic::{AtomicPtr, Ordering};
 use std::sync::{Mutex, PoisonError};
 
-use cudalane::sys::driver::CUDA_ERROR_NOT_READY;
+use cudalane::sys::driver::{CUDA_ERROR_NOT_READY, CUDA_ERROR_OUT_OF_MEMORY, CUDA_SUCCESS};
 use cudalane::{ErrorKind, Result};
+
+use crate::runtime::RUNTIME;
 
 /// Messages are never freed, so only this many different ones are kept.
 const MOST_MESSAGES: usize = 4096;
 
-#[derive(Clone, Copy)]
 #[repr(C)]
 pub struct Status {
-    message: &'static c_char,
+    message: *const c_char,
 }
 
-impl Status {
+/// A status that callers compare with. It changes only while the program loads.
+#[repr(transparent)]
+pub struct Known(AtomicPtr<c_char>);
+
+impl Known {
     const fn new(message: &'static CStr) -> Self {
-        // SAFETY: a terminated string has a first byte.
-        Self { message: unsafe { &*message.as_ptr() } }
+        Self(AtomicPtr::new(message.as_ptr().cast_mut()))
     }
 }
 
 #[unsafe(no_mangle)]
-pub static CUDA_SUCCESS_CSL: Status = Status::new(c"no error");
+pub static CUDA_SUCCESS_CSL: Known = Known::new(c"no error");
 #[unsafe(no_mangle)]
-pub static CUDA_OUT_OF_MEMORY: Status = Status::new(c"out of memory");
+pub static CUDA_OUT_OF_MEMORY: Known = Known::new(c"out of memory");
 #[unsafe(no_mangle)]
-pub static CUDA_ERROR_NOT_READY_SLOP: Status = Status::new(c"device not ready");
+pub static CUDA_ERROR_NOT_READY_SLOP: Known = Known::new(c"device not ready");
+
+/// SP1's other functions, such as `cuda_malloc`, return the CUDA runtime's own strings, and callers
+/// compare those with the same three statuses.
+extern "C" fn share_the_runtimes_messages() {
+    let Some(describe) = RUNTIME.get_error_string else { return };
+    for (known, code) in [
+        (&CUDA_SUCCESS_CSL, CUDA_SUCCESS),
+        (&CUDA_OUT_OF_MEMORY, CUDA_ERROR_OUT_OF_MEMORY),
+        (&CUDA_ERROR_NOT_READY_SLOP, CUDA_ERROR_NOT_READY),
+    ] {
+        known.0.store(describe(code.0 as c_int).cast_mut(), Ordering::Relaxed);
+    }
+}
+
+/// It is in the statuses' module so that it is linked whenever they are.
+#[used]
+#[unsafe(link_section = ".init_array")]
+static ON_LOAD: extern "C" fn() = share_the_runtimes_messages;
 
 pub fn finish(function: &'static str, body: impl FnOnce() -> Result<()>) -> Status {
     let known = match compat_common::guard(function, body) {
@@ -37,18 +60,17 @@ pub fn finish(function: &'static str, body: impl FnOnce() -> Result<()>) -> Stat
         Err(error) if error.native_code() == Some(CUDA_ERROR_NOT_READY.0 as i32) => {
             &CUDA_ERROR_NOT_READY_SLOP
         }
-        Err(error) => return keep(format!("{function}: {error}")),
+        Err(error) => return Status { message: keep(format!("{function}: {error}")).as_ptr() },
     };
-    // The compiler may copy a constant string, so the address has to come from the static itself.
-    *std::hint::black_box(known)
+    Status { message: known.0.load(Ordering::Relaxed) }
 }
 
-fn keep(message: String) -> Status {
+fn keep(message: String) -> &'static CStr {
     static KEPT: Mutex<BTreeSet<&CStr>> = Mutex::new(BTreeSet::new());
 
     let message = CString::new(message).unwrap_or_default();
     let mut kept = KEPT.lock().unwrap_or_else(PoisonError::into_inner);
-    Status::new(match kept.get(&*message) {
+    match kept.get(&*message) {
         Some(found) => found,
         None if kept.len() == MOST_MESSAGES => c"a CUDA call failed",
         None => {
@@ -56,5 +78,5 @@ fn keep(message: String) -> Status {
             kept.insert(new);
             new
         }
-    })
+    }
 }
