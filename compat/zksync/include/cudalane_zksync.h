@@ -53,6 +53,7 @@ bc_error bc_event_destroy(bc_event event);
 bc_error bc_event_record(bc_event event, bc_stream stream);
 bc_error bc_event_synchronize(bc_event event);
 
+// This library's functions take only the pools that it made.
 bc_error bc_mem_pool_create(bc_mem_pool* pool, int device_id);
 bc_error bc_mem_pool_destroy(bc_mem_pool pool);
 // A device's access to the pool's memory.
