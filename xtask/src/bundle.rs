@@ -89,7 +89,7 @@ pub fn write() -> Result<()> {
             ("bin", "cudalane") => strip(&path, &stage.join(name))?,
             ("bin", "cudarc-peer") => strip(&path, &stage.join("peers/cudarc/peer"))?,
             ("example", _) => strip(&path, &stage.join("examples").join(name))?,
-            ("staticlib", _) => {
+            ("staticlib", _) if path.extension() == Some("a".as_ref()) => {
                 let name = name.trim_start_matches("cudalane_");
                 link_in_part(&path, name, &stage.join(format!("compat/{name}.o")))?;
             }
