@@ -1,13 +1,14 @@
 //! Convolution on the CPU, as a matrix product over small blocks of unfolded input.
 //!
-//! A task makes up to [`CHANNELS`] channels of [`PIXELS`] positions in one image. It unfolds
-//! [`DEPTH`] taps at a time into a block that stays in the cache.
+//! A task makes up to [`CHANNELS`] channels of one group at [`PIXELS`] positions, which run on from
+//! one image into the next. It unfolds [`DEPTH`] taps at a time into a block that stays in the cache.
 
+use std::marker::PhantomData;
 use std::ops::Range;
 
 use rayon::prelude::*;
 
-use super::shape::{Axis, Shape};
+use super::shape::{Axis, Bank, Shape};
 use crate::cpu_product::product;
 
 const PIXELS: usize = 192;
@@ -52,54 +53,67 @@ struct Scratch {
     sums: Vec<f32>,
 }
 
-/// Where a task's outputs lie. `image_group` counts the groups of all images.
+/// Where a task's outputs lie.
 struct Place {
-    image_group: usize,
-    first_channel: usize,
+    group: usize,
+    /// Among the output channels of all groups.
+    channels: Range<usize>,
+    /// Among the output positions of all images.
     pixels: Range<usize>,
 }
 
+/// The part of one output row that a task makes.
+struct Line {
+    image: usize,
+    row: usize,
+    columns: Range<usize>,
+}
+
+/// The output. Tasks share it, and each writes only the elements of its own [`Place`].
+struct Output<'a> {
+    start: *mut f32,
+    borrow: PhantomData<&'a mut [f32]>,
+}
+
+// SAFETY: no two tasks have an element in common.
+unsafe impl Sync for Output<'_> {}
+
 /// Writes all of `output`, which is not empty.
 pub(super) fn convolve(operands: &Operands, output: &mut [f32]) {
-    let (plane, outputs) = (operands.shape.output_plane(), operands.shape.bank.outputs);
-    let channel_blocks =
-        output.par_chunks_mut(outputs * plane).enumerate().flat_map(|(image_group, group)| {
-            let blocks = group.par_chunks_mut(CHANNELS * plane).enumerate();
-            blocks.map(move |(block, planes)| (image_group, block * CHANNELS, planes))
-        });
-    let tasks = channel_blocks.flat_map(|(image_group, first_channel, planes)| {
-        cut_planes(planes, plane).into_par_iter().enumerate().map(move |(block, rows)| {
-            let pixels = block * PIXELS..block * PIXELS + rows[0].len();
-            (Place { image_group, first_channel, pixels }, rows)
-        })
-    });
-    tasks.for_each_init(Scratch::default, |scratch, (place, mut rows)| {
-        operands.accumulate(&place, rows.len(), scratch);
-        operands.finish(&place, &scratch.sums, &mut rows);
+    let (bank, pixels) = (operands.shape.bank, operands.shape.pixels());
+    assert_eq!(output.len(), bank.channels() * pixels);
+    let output = Output { start: output.as_mut_ptr(), borrow: PhantomData };
+    let (channel_blocks, pixel_blocks) = (bank.outputs.div_ceil(CHANNELS), pixels.div_ceil(PIXELS));
+    let tasks = (0..bank.groups * channel_blocks * pixel_blocks).into_par_iter();
+    tasks.for_each_init(Scratch::default, |scratch, task| {
+        let (block, first_pixel) = (task / pixel_blocks, task % pixel_blocks * PIXELS);
+        let group = block / channel_blocks;
+        let first_channel = group * bank.outputs + block % channel_blocks * CHANNELS;
+        let place = Place {
+            group,
+            channels: first_channel..(first_channel + CHANNELS).min((group + 1) * bank.outputs),
+            pixels: first_pixel..pixels.min(first_pixel + PIXELS),
+        };
+        operands.accumulate(&place, scratch);
+        operands.finish(&place, &scratch.sums, &output);
     });
 }
 
-/// Cuts consecutive planes into blocks, each with the same [`PIXELS`] positions of every plane.
-fn cut_planes(planes: &mut [f32], plane: usize) -> Vec<Vec<&mut [f32]>> {
-    let mut blocks: Vec<_> = (0..plane.div_ceil(PIXELS)).map(|_| Vec::new()).collect();
-    for values in planes.chunks_exact_mut(plane) {
-        for (block, row) in blocks.iter_mut().zip(values.chunks_mut(PIXELS)) {
-            block.push(row);
-        }
-    }
-    blocks
+/// Cuts `range` at the multiples of `period`. Gives each piece's period, and its place within that.
+fn pieces(range: &Range<usize>, period: usize) -> impl Iterator<Item = (usize, Range<usize>)> {
+    (range.start / period..range.end.div_ceil(period)).map(move |index| {
+        let origin = index * period;
+        (index, range.start.saturating_sub(origin)..period.min(range.end - origin))
+    })
 }
 
 impl Operands<'_> {
-    /// The index of a task's first filter, among those of all groups.
-    fn first_filter(&self, place: &Place) -> usize {
-        let bank = &self.shape.bank;
-        place.image_group % bank.groups * bank.outputs + place.first_channel
-    }
-
     /// Leaves a task's sums in `scratch.sums`, as `[channel][pixel]`.
-    fn accumulate(&self, place: &Place, channels: usize, scratch: &mut Scratch) {
-        let (depth, pixels) = (self.shape.bank.depth, place.pixels.len());
+    fn accumulate(&self, place: &Place, scratch: &mut Scratch) {
+        let Shape { bank: Bank { depth, .. }, y, x, .. } = self.shape;
+        let (channels, pixels) = (place.channels.len(), place.pixels.len());
+        let line = |(row, columns)| Line { image: row / y.output, row: row % y.output, columns };
+        let lines: Vec<_> = pieces(&place.pixels, x.output).map(line).collect();
         scratch.sums.clear();
         scratch.sums.resize(channels * pixels, 0.0);
         scratch.product.resize(channels * pixels, 0.0);
@@ -108,56 +122,65 @@ impl Operands<'_> {
             scratch.unfolded.clear();
             scratch.unfolded.resize(taps * pixels, 0.0);
             for (tap, row) in (first..).zip(scratch.unfolded.chunks_exact_mut(pixels)) {
-                self.unfold(place, tap, row);
+                self.unfold(place.group, &lines, tap, row);
             }
-            let filters = &self.filters[self.first_filter(place) * depth + first..];
+            let filters = &self.filters[place.channels.start * depth + first..];
             let (filters, unfolded) = ((filters, [depth, 1]), (&scratch.unfolded[..], [pixels, 1]));
             product([channels, pixels, taps], filters, unfolded, &mut scratch.product, false);
             scratch.sums.iter_mut().zip(&scratch.product).for_each(|(sum, part)| *sum += part);
         }
     }
 
-    /// Copies what each pixel sees under one tap into `row`, which holds the padding's zeros.
-    fn unfold(&self, place: &Place, tap: usize, mut row: &mut [f32]) {
+    /// Copies what each pixel sees under one tap into `seen`, which holds the padding's zeros.
+    fn unfold(&self, group: usize, lines: &[Line], tap: usize, mut seen: &mut [f32]) {
         let Shape { bank, y, x, .. } = &self.shape;
         let (channel, down, across) =
             (tap / x.filter / y.filter, tap / x.filter % y.filter, tap % x.filter);
-        let plane = (place.image_group * bank.inputs + channel) * self.shape.input_plane();
         let (rows_inside, columns_inside) = (inside(y, down), inside(x, across));
 
-        let (mut output_row, mut column) =
-            (place.pixels.start / x.output, place.pixels.start % x.output);
-        while !row.is_empty() {
-            let (line, rest) = row.split_at_mut(row.len().min(x.output - column));
-            let start = columns_inside.start.max(column);
-            let end = columns_inside.end.min(column + line.len());
-            if rows_inside.contains(&output_row) && start < end {
-                let first = source(y, output_row, down) * x.input + source(x, start, across);
-                let from = &self.input[plane + first..];
-                let to = &mut line[start - column..end - column];
+        for Line { image, row, columns } in lines {
+            let (line, rest) = seen.split_at_mut(columns.len());
+            let start = columns_inside.start.max(columns.start);
+            let end = columns_inside.end.min(columns.end);
+            if rows_inside.contains(row) && start < end {
+                let plane = (image * bank.groups + group) * bank.inputs + channel;
+                let first = source(y, *row, down) * x.input + source(x, start, across);
+                let from = &self.input[plane * self.shape.input_plane() + first..];
+                let to = &mut line[start - columns.start..end - columns.start];
                 if x.stride == 1 {
                     to.copy_from_slice(&from[..to.len()]);
                 } else {
                     to.iter_mut().zip(from.iter().step_by(x.stride)).for_each(|(to, v)| *to = *v);
                 }
             }
-            (row, output_row, column) = (rest, output_row + 1, 0);
+            seen = rest;
         }
     }
 
-    fn finish(&self, place: &Place, sums: &[f32], rows: &mut [&mut [f32]]) {
-        let lines = self.affine[2 * self.first_filter(place)..].chunks_exact(2);
-        let first_plane = place.image_group * self.shape.bank.outputs + place.first_channel;
-        let channels = rows.iter_mut().zip(sums.chunks_exact(place.pixels.len())).zip(lines);
-        for (plane, ((row, sums), line)) in (first_plane..).zip(channels) {
-            row.iter_mut().zip(sums).for_each(|(value, sum)| *value = sum * line[0] + line[1]);
-            if let Some(residual) = self.residual {
-                let added = &residual[plane * self.shape.output_plane() + place.pixels.start..];
-                row.iter_mut().zip(added).for_each(|(value, added)| *value += added);
-            }
-            if self.relu {
-                // Unlike `max`, this keeps a NaN.
-                row.iter_mut().for_each(|value| *value = if *value < 0.0 { 0.0 } else { *value });
+    fn finish(&self, place: &Place, sums: &[f32], output: &Output) {
+        let (plane, channels) = (self.shape.output_plane(), self.shape.bank.channels());
+        for (image, positions) in pieces(&place.pixels, plane) {
+            let in_sums = image * plane + positions.start - place.pixels.start;
+            for (channel, sums) in place.channels.clone().zip(sums.chunks_exact(place.pixels.len()))
+            {
+                let offset = (image * channels + channel) * plane + positions.start;
+                // SAFETY: these positions lie within one plane of the output, and in this channel
+                // they belong to no other task.
+                let row = unsafe {
+                    std::slice::from_raw_parts_mut(output.start.add(offset), positions.len())
+                };
+                let (scale, shift) = (self.affine[2 * channel], self.affine[2 * channel + 1]);
+                let sums = &sums[in_sums..];
+                row.iter_mut().zip(sums).for_each(|(value, sum)| *value = sum * scale + shift);
+                if let Some(residual) = self.residual {
+                    let added = &residual[offset..];
+                    row.iter_mut().zip(added).for_each(|(value, added)| *value += added);
+                }
+                if self.relu {
+                    // Unlike `max`, this keeps a NaN.
+                    row.iter_mut()
+                        .for_each(|value| *value = if *value < 0.0 { 0.0 } else { *value });
+                }
             }
         }
     }
