@@ -129,7 +129,10 @@ fn main() -> ExitCode {
                 std::env::set_var("CUDALANE_KERNELS", folder.path());
                 std::env::set_var("CUDALANE_CACHE", cache.path());
             }
-            cudalane_ops::precompile("sm_90a", &folder, |_| {})?;
+            let mut reports = Vec::new();
+            cudalane_ops::precompile("sm_90", &folder, |done, all| reports.push((done, all)))?;
+            let files = folder.path().read_dir()?.count();
+            assert_eq!(reports, (1..=files).map(|done| (done, files)).collect::<Vec<_>>());
             [Kernels::Hopper, Kernels::Portable, Kernels::Auto]
                 .into_iter()
                 .try_for_each(launches_on_sim)?;

@@ -22,9 +22,9 @@ impl Options {
     pub fn run(self) -> Result<()> {
         for architecture in &self.arch {
             let bar = ProgressBar::no_length();
-            cudalane_ops::precompile(architecture, &self.out, |files| {
+            cudalane_ops::precompile(architecture, &self.out, |done, files| {
                 bar.set_length(files as u64);
-                bar.inc(1);
+                bar.set_position(done as u64);
             })?;
             bar.finish_and_clear();
             say!("built {} files for {architecture} in {}", bar.position(), self.out.display())?;

@@ -1,11 +1,12 @@
 //! The list of every built-in unit, for building them ahead of time.
 
 use std::path::Path;
+use std::sync::Mutex;
 
 use cudalane::{Result, Source};
 use rayon::prelude::*;
 
-use super::Unit;
+use super::{Unit, lock};
 
 /// Each portable unit's id and PTX, from `cargo xtask ptx`.
 const SHIPPED: &[(&str, &str)] = include!("../../ptx/index.rs");
@@ -42,14 +43,46 @@ pub fn portable_sources() -> Vec<(String, Source)> {
 /// Compiles every built-in kernel for `architecture`, such as `sm_90a`, into `folder`.
 ///
 /// It needs NVRTC but no GPU. A host where `CUDALANE_KERNELS` names that folder then runs at full
-/// speed without NVRTC. `progress` is called after each file with the number of files in all.
+/// speed without NVRTC. The architecture's suffix makes no difference: `sm_90` gets the Hopper
+/// kernels too. After each file, `progress` is called with the number done and the number in all.
+///
+/// # Errors
+/// [`Unavailable`](cudalane::ErrorKind::Unavailable) without NVRTC,
+/// [`InvalidInput`](cudalane::ErrorKind::InvalidInput) or [`Compile`](cudalane::ErrorKind::Compile)
+/// for an architecture that it does not know, and [`Io`](cudalane::ErrorKind::Io) if the folder
+/// cannot be written.
 pub fn precompile(
     architecture: &str,
     folder: impl AsRef<Path>,
-    progress: impl Fn(usize) + Sync,
+    mut progress: impl FnMut(usize, usize) + Send,
 ) -> Result<()> {
-    let (sources, folder) = (sources(architecture), folder.as_ref());
+    let architecture = as_loaded(architecture);
+    let (sources, folder, mut done) = (sources(architecture), folder.as_ref(), 0);
+    let count_one = Mutex::new(|| {
+        done += 1;
+        progress(done, sources.len());
+    });
     sources.par_iter().try_for_each(|(_, source)| {
-        source.precompile(architecture, folder).map(|()| progress(sources.len()))
+        source.precompile(architecture, folder).map(|()| lock(&count_one)())
     })
+}
+
+/// The name under which a GPU of this architecture looks for its kernels.
+fn as_loaded(architecture: &str) -> &str {
+    match architecture.strip_suffix(['a', 'f']).unwrap_or(architecture) {
+        "sm_90" => "sm_90a",
+        plain if plain.starts_with("sm_") => plain,
+        _ => architecture,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::as_loaded;
+
+    #[test]
+    fn only_hopper_has_a_suffix() {
+        let given = ["sm_80", "sm_90", "sm_90a", "sm_100f", "sm_120a", "ada"];
+        assert_eq!(given.map(as_loaded), ["sm_80", "sm_90a", "sm_90a", "sm_100", "sm_120", "ada"]);
+    }
 }
