@@ -32,7 +32,7 @@ pub(crate) use variants::units;
 /// # Ok::<(), cudalane::Error>(())
 /// ```
 #[derive(Clone, Copy, Debug, PartialEq)]
-#[must_use]
+#[must_use = "nothing happens until `run` is called"]
 pub struct Attention {
     batch: usize,
     heads: usize,
@@ -117,13 +117,13 @@ impl Attention {
         Self { kernels, ..self }
     }
 
-    /// Enqueues the operation on `stream`.
+    /// Queues the operation on `stream`, without waiting for it.
     ///
     /// # Errors
-    ///
-    /// If an array is too short for its shape and strides, the heads do not group, the scale is
-    /// not finite, or the output's rows overlap. Also if `dimension` is above 256, or `keys` or
-    /// `queries * heads / key_heads` is above 2^30.
+    /// [`InvalidInput`](cudalane::ErrorKind::InvalidInput) if an array is too short for its shape
+    /// and strides, the heads do not group, the scale is not finite, or the output's rows overlap;
+    /// or if `dimension` is above 256, or `keys` or `queries * heads / key_heads` is above 2³⁰.
+    /// [`Overflow`](cudalane::ErrorKind::Overflow) if an array does not fit in the address space.
     pub fn run<'a, T: Float>(
         &self,
         stream: &Stream,

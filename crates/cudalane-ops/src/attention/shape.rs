@@ -150,17 +150,18 @@ fn check_array(
     let needed = (0..3).try_fold(dimension, |end, axis| {
         end.checked_add((sizes[axis] - 1).checked_mul(strides[axis])?)
     });
-    let needs = match needed {
+    let (kind, needs) = match needed {
         Some(needed) if needed <= length => {
             return Ok(std::array::from_fn(|axis| if sizes[axis] > 1 { strides[axis] } else { 0 }));
         }
-        Some(needed) => needed.to_string(),
-        None => "more than can be addressed".into(),
+        Some(needed) => (ErrorKind::InvalidInput, needed.to_string()),
+        None => (ErrorKind::Overflow, "more than can be addressed".into()),
     };
-    invalid(format!(
+    let message = format!(
         "{name} has {length} elements, but the shape {sizes:?} with strides {strides:?} needs \
          {needs}"
-    ))
+    );
+    Err(Error::new(kind, OPERATION, message))
 }
 
 /// Whether each axis, taken by rising stride, steps over all of the ones before it.

@@ -11,7 +11,7 @@ use super::wide::{self, Limbs};
 /// How a field element is stored: `u32`, `u64`, or `[u64; 4]` with the least significant limb first.
 ///
 /// This trait is sealed.
-pub trait Element: Arithmetic {}
+pub trait Element: Pod + Debug + Eq + Send + Sync + Arithmetic {}
 
 impl Element for u32 {}
 impl Element for u64 {}

@@ -26,14 +26,12 @@ pub fn refusals(device: &Device) -> Outcome {
         (Attention::new(1, 1, 1, 1, 257), &["257", "256"]),
         (Attention::new(1, 1, 1, (1 << 30) + 1, 1), &["1073741825 keys", "1073741824"]),
         (Attention::new(1, 4, (1 << 28) + 1, 1, 1).key_heads(1), &["268435457", "1073741824"]),
-        (Attention::new(usize::MAX, usize::MAX, 5, 7, 4), &["Q has 240", "addressed"]),
         (Attention::new(2, 6, 6, 7, 4), &["Q has 240", "[2, 6, 6, 4]", "288"]),
         (Attention::new(2, 6, 5, 8, 4), &["K has 336", "[2, 6, 8, 4]", "384"]),
         (good.key_heads(4), &["6 query heads", "4 key"]),
         (good.key_heads(0), &["6 query heads", "0 key"]),
         (good.scale(f32::NAN), &["NaN", "finite"]),
         (good.scale(f32::NEG_INFINITY), &["-inf", "finite"]),
-        (good.q_strides([usize::MAX, 20, 4]), &["Q has 240", "addressed"]),
         (good.v_strides([169, 28, 4]), &["V has 336", "337"]),
         (good.out_strides([121, 20, 4]), &["the output has 240", "241"]),
         (good.out_strides([120, 20, 3]), &["[120, 20, 3]", "overlap"]),
@@ -42,6 +40,12 @@ pub fn refusals(device: &Device) -> Outcome {
     for (attention, words) in refused {
         let result = attention.run(&stream, &q, &kv, &kv, &mut out);
         assert_error(result, ErrorKind::InvalidInput, words);
+    }
+    for attention in
+        [Attention::new(usize::MAX, usize::MAX, 5, 7, 4), good.q_strides([usize::MAX, 20, 4])]
+    {
+        let result = attention.run(&stream, &q, &kv, &kv, &mut out);
+        assert_error(result, ErrorKind::Overflow, &["Q has 240", "addressed"]);
     }
     assert!(stream.download(&out)?.iter().all(|&value| value == 3.0));
     Ok(good.run(&stream, &q, &kv, &kv, &mut out)?)
