@@ -8,6 +8,7 @@
 mod attention;
 mod conv;
 mod cpu_product;
+mod dry_run;
 mod float;
 mod gemm;
 mod kernels;

@@ -20,7 +20,7 @@ use cudalane::{Buffer, DeviceKind, Result, Stream, View, ViewMut};
 use self::shape::{Axis, Bank, OPERATION, Shape, check_len, elements, invalid};
 pub use self::weights::{BatchNorm, ConvWeights};
 use crate::kernels::Unit;
-use crate::{Float, Kernels};
+use crate::{Float, Kernels, dry_run};
 
 /// The layer Y = ReLU(norm(X ⋆ W + bias) + residual), where ⋆ is the cross-correlation of NCHW
 /// images with OIHW filters, as in PyTorch. Everything but ⋆ is optional.
@@ -242,7 +242,9 @@ impl<T: Float> PreparedConv<T> {
             (self.filters.view(), self.affine.view(), output.view_mut());
         if output.is_empty() {
             Ok(())
-        } else if stream.device().kind() == DeviceKind::Cpu {
+        } else if stream.device().kind() == DeviceKind::Cpu
+            || dry_run::is_hopeless::<T>(stream, output.len())
+        {
             let operands = ((input, filters, affine, residual), output);
             stream.compute(OPERATION, operands, move |((input, filters, affine, residual), to)| {
                 cpu::convolve(&cpu::Operands { shape, input, filters, affine, residual, relu }, to);

@@ -17,7 +17,7 @@ use cudalane::{DeviceKind, Result, Stream, View, ViewMut};
 
 use self::problem::Problem;
 use crate::kernels::Unit;
-use crate::{Float, Kernels};
+use crate::{Float, Kernels, dry_run};
 
 /// The product C = α·op(A)·op(B) + β·C of row-major matrices, where op(A) is m × k, op(B) is k × n
 /// and C is m × n.
@@ -125,7 +125,9 @@ impl Gemm {
         let problem = self.problem([a.len(), b.len(), c.len()])?;
         if [problem.a.lines, problem.b.lines, problem.batches].contains(&0) {
             Ok(())
-        } else if stream.device().kind() == DeviceKind::Cpu {
+        } else if stream.device().kind() == DeviceKind::Cpu
+            || dry_run::is_hopeless::<T>(stream, problem.outputs())
+        {
             stream.compute(OPERATION, (a, b, c), move |(a, b, c)| {
                 cpu::multiply(&problem, a, b, c);
                 Ok(())

@@ -12,6 +12,7 @@ use super::field::{Field, invalid};
 use super::layout::{Batch, Order};
 use super::task::{MAX_BATCH, MAX_LOG_LEN, Task};
 use super::twiddles::{Roots, Shifts};
+use crate::dry_run;
 
 /// Enough for 2^26 elements of any field.
 const DEFAULT_SCRATCH_LIMIT: usize = 2 << 30;
@@ -154,6 +155,9 @@ impl<E: Element> Plan<E> {
             Arc::new(powers(&modulus, modulus.encode(self.shift()), self.log_len))
         });
         match &*self.tables {
+            Tables::Gpu(_) if dry_run::is_hopeless::<E>(stream, output.len()) => {
+                stream.compute("ntt", (input, output), |_| Ok(()))
+            }
             Tables::Gpu(gpu) => gpu.run(stream, task, shifts, self.scratch_limit, input, output),
             Tables::Cpu(roots) => {
                 let (roots, shifts) = (roots[usize::from(inverse)].clone(), shifts.clone());
