@@ -1,5 +1,6 @@
 //! The `--device` option.
 
+use std::io::{self, Write};
 use std::str::FromStr;
 
 use cudalane::{Device, Profile, Result};
@@ -42,7 +43,9 @@ impl Choice {
     pub fn open_and_explain(self) -> Result<Device> {
         let device = self.open()?;
         if device.fallback_reason().is_some() {
-            eprintln!("note: running on the CPU, as no GPU was found; `cudalane info` says why");
+            let note = "note: running on the CPU, as no GPU was found; `cudalane info` says why";
+            // A note that cannot be shown is no reason to stop.
+            let _ = writeln!(io::stderr(), "{note}");
         }
         Ok(device)
     }

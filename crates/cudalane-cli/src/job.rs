@@ -13,8 +13,10 @@ use crate::say;
 
 /// The most bytes of a result that are on the host at once.
 const PIECE_BYTES: usize = 64 << 20;
-/// Room that CPU bodies may take for scratch. They cannot survive its refusal, so it is tried first.
+/// Room that plans and CPU bodies may take for tables and scratch, and more for each thread. They
+/// cannot survive its refusal, so it is tried first.
 const HEADROOM_BYTES: usize = 32 << 20;
+const HEADROOM_PER_THREAD: usize = 4 << 20;
 
 /// The options of every compute subcommand.
 #[derive(Args)]
@@ -44,6 +46,7 @@ enum Goal {
 impl JobOptions {
     /// Opens the device and the output. Check the inputs' shapes first, as that is quicker.
     pub fn start(&self, choice: Choice) -> Result<Job> {
+        ensure_headroom()?;
         let (device, goal) = match self.output.as_ref().filter(|_| !self.dry_run) {
             Some(path) => (choice.open_and_explain()?, Goal::File(Output::create(path)?)),
             None => {
@@ -81,7 +84,7 @@ impl Job {
             check(&mut elements)?;
             let buffer = self.stream.upload(&elements)?;
             drop(elements);
-            self.ensure_headroom().map(|()| buffer)
+            ensure_headroom().map(|()| buffer)
         };
         load().context(name)
     }
@@ -91,17 +94,9 @@ impl Job {
         let allocate = || {
             let len = crate::npy::element_count(shape).context("its size overflows")?;
             let buffer = self.stream.zeros(len)?;
-            self.ensure_headroom().map(|()| buffer)
+            ensure_headroom().map(|()| buffer)
         };
         allocate().with_context(|| format!("the result, of shape {shape:?}, is too large"))
-    }
-
-    fn ensure_headroom(&self) -> Result<()> {
-        let mut probe = Vec::<u8>::new();
-        let room = self.is_dry_run() || probe.try_reserve_exact(HEADROOM_BYTES).is_ok();
-        std::hint::black_box(&probe);
-        ensure!(room, "out of memory: the host has no room left to work in");
-        Ok(())
     }
 
     /// Writes `result`, which has this shape, or prints the dry run's report.
@@ -119,6 +114,15 @@ impl Job {
             Goal::Report { planned_for, json } => report(&stream, &planned_for, json),
         }
     }
+}
+
+fn ensure_headroom() -> Result<()> {
+    let bytes = HEADROOM_BYTES + HEADROOM_PER_THREAD * rayon::current_num_threads();
+    let mut probe = Vec::<u8>::new();
+    let room = probe.try_reserve_exact(bytes).is_ok();
+    std::hint::black_box(&probe);
+    ensure!(room, "out of memory: the host has no room left to work in");
+    Ok(())
 }
 
 fn report(stream: &Stream, planned_for: &str, json: bool) -> Result<()> {

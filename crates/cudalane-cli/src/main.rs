@@ -5,6 +5,7 @@ mod commands;
 mod device;
 mod job;
 mod npy;
+mod threads;
 
 use std::io::{self, Write};
 use std::process::ExitCode;
@@ -27,11 +28,7 @@ struct Cli {
 
 fn main() -> ExitCode {
     let Cli { device, command } = Cli::parse();
-    // Under a cap on memory or threads, rayon would panic at its first use.
-    if rayon::ThreadPoolBuilder::new().build_global().is_err() {
-        let alone = rayon::ThreadPoolBuilder::new().num_threads(1).use_current_thread().build();
-        std::mem::forget(alone);
-    }
+    threads::start();
     match command.run(device) {
         Ok(()) => ExitCode::SUCCESS,
         // The reader of a pipe has what it wanted.

@@ -40,7 +40,7 @@ pub struct Options {
     #[arg(long, value_name = "H[,W]", default_value = "1", value_parser = pair, allow_hyphen_values = true)]
     dilation: [usize; 2],
     /// The number of independent groups of channels
-    #[arg(long, value_name = "G", default_value_t = 1)]
+    #[arg(long, value_name = "G", default_value_t = 1, allow_negative_numbers = true)]
     groups: usize,
     /// Keep negative results
     #[arg(long)]

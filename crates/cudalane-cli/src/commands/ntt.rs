@@ -27,7 +27,7 @@ pub struct LdeOptions {
     #[command(flatten)]
     common: Common,
     /// How many times more evaluations there are than coefficients: a power of two
-    #[arg(long, value_name = "N")]
+    #[arg(long, value_name = "N", allow_negative_numbers = true)]
     factor: usize,
 }
 
@@ -44,10 +44,10 @@ struct Common {
     #[arg(long, default_value = "nn", value_parser = order_parser())]
     order: Order,
     /// The roots of unity are powers of this, in decimal or 0x hexadecimal; by default the field's
-    #[arg(long, value_name = "G", value_parser = parse_integer)]
+    #[arg(long, value_name = "G", value_parser = parse_integer, allow_negative_numbers = true)]
     generator: Option<BigUint>,
     /// The coset's shift; by default 1 for ntt, and the generator for lde
-    #[arg(long, value_name = "S", value_parser = parse_integer)]
+    #[arg(long, value_name = "S", value_parser = parse_integer, allow_negative_numbers = true)]
     shift: Option<BigUint>,
     #[command(flatten)]
     job: JobOptions,
@@ -80,6 +80,7 @@ fn order_parser() -> impl TypedValueParser<Value = Order> {
 }
 
 fn parse_integer(text: &str) -> Result<BigUint> {
+    ensure!(!text.starts_with('-'), "it is negative; add the field's modulus to it");
     let (digits, radix) = text.strip_prefix("0x").map_or((text, 10), |digits| (digits, 16));
     BigUint::parse_bytes(digits.as_bytes(), radix).context("it is not a whole number")
 }
@@ -137,9 +138,9 @@ impl Common {
 
         let job = self.job.start(device)?;
         let stream = &job.stream;
-        let check = |limbs: &mut [Limb]| {
-            self.check_values(&field, bytemuck::cast_slice(limbs), (axis > 0).then_some(len))
-        };
+        let axes = shape[..=axis].to_vec();
+        let check =
+            |limbs: &mut [Limb]| self.check_values(&field, bytemuck::cast_slice(limbs), &axes);
         let result = if let Work::Extend { factor } = work {
             let plan =
                 Lde::new(stream, &field, len, factor)?.with_order(self.order).with_batch(batch);
@@ -162,12 +163,12 @@ impl Common {
         job.finish(&result, &shape)
     }
 
-    /// `member_len` is the length of each transform, if the file has a batch axis.
+    /// `shape` is the file's, without any axis of limbs.
     fn check_values<E: Element>(
         &self,
         field: &Field<E>,
         values: &[E],
-        member_len: Option<usize>,
+        shape: &[usize],
     ) -> Result<()> {
         if self.field == FieldName::Goldilocks {
             return Ok(());
@@ -175,7 +176,7 @@ impl Common {
         let Some(i) = values.par_iter().position_first(|&x| !field.contains(x)) else {
             return Ok(());
         };
-        let index = member_len.map_or(i.to_string(), |len| format!("[{}, {}]", i / len, i % len));
+        let index = npy::show_index(shape, i);
         let (x, p) = (integer(values[i]), integer(field.modulus()));
         bail!("the value at index {index}, {x}, is outside the field, whose modulus is {p}")
     }

@@ -9,7 +9,7 @@ use cudalane::Device;
 use npyz::{NpyHeader, Order};
 
 use super::element::{Element, Format, Number};
-use super::element_count;
+use super::{element_count, show_index};
 
 const MAGIC: &[u8] = b"\x93NUMPY";
 /// NumPy's headers for arrays of numbers are under 1 KiB.
@@ -101,13 +101,14 @@ impl Input {
             fill(&mut self.file, block, "data")?;
             for bytes in block.chunks_exact(self.format.size) {
                 let (number, place) = (self.format.decode(bytes), places.next());
+                let index = || show_index(&self.shape, place);
                 elements[place] = match (T::convert(number), number) {
                     (Some(element), _) => element,
                     (None, Number::Integer(value)) => {
-                        bail!("the value at index {place}, {value}, is not a {}", T::NAME)
+                        bail!("the value at index {}, {value}, is not a {}", index(), T::NAME)
                     }
                     (None, Number::Real(_)) => {
-                        bail!("the value at index {place} is not an integer")
+                        bail!("the value at index {} is not an integer", index())
                     }
                 };
             }

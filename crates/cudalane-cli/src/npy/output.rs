@@ -1,7 +1,8 @@
 //! Writes a .npy file, so that an existing one is replaced only by a complete one.
 
 use std::fs::{self, File, Permissions};
-use std::io::{BufWriter, Write};
+use std::io::{BufWriter, ErrorKind, Write};
+use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
@@ -20,9 +21,10 @@ pub struct Output {
 impl Output {
     /// Checks the destination now, so that no work is wasted on one that cannot be written.
     pub fn create(path: &Path) -> Result<Self> {
-        let output = Self { path: fs::canonicalize(path).unwrap_or(path.into()) };
+        let output = Self { path: resolve(path) };
         let check = || {
             ensure!(!path.is_dir(), "it is a folder");
+            ensure!(!path.as_os_str().as_bytes().ends_with(b"/"), "it names a folder");
             if output.is_special() { Ok(()) } else { output.temporary().map(drop) }
         };
         check().with_context(|| format!("cannot write {}", path.display()))?;
@@ -64,9 +66,19 @@ impl Output {
             let temporary = self.temporary()?;
             encode(temporary.as_file(), shape, pieces)?;
             temporary.as_file().sync_all()?;
-            Ok(temporary.persist(&self.path).map(drop)?)
+            Ok(temporary.persist(&self.path).map(drop).map_err(|failure| failure.error)?)
         };
         write().with_context(|| format!("cannot write {}", self.path.display()))
+    }
+}
+
+/// Where `path` leads, even through a link whose target does not exist yet.
+fn resolve(path: &Path) -> PathBuf {
+    let missing = fs::metadata(path).is_err_and(|error| error.kind() == ErrorKind::NotFound);
+    match fs::read_link(path) {
+        // A cycle of links is another kind of error, so this ends.
+        Ok(target) if missing => resolve(&path.with_file_name("").join(target)),
+        _ => fs::canonicalize(path).unwrap_or(path.into()),
     }
 }
 

@@ -163,6 +163,17 @@ pub fn add(suite: &mut Suite) {
         assert!(codes.into_iter().eq([Some(0), Some(1)]));
         Ok(())
     });
+    suite.test("a_small_job_runs_under_a_cap_on_any_number_of_threads", &[], || {
+        let mut sandbox = Sandbox::new();
+        sandbox.save_sparse("x.npy", "<u8", &[1 << 12, 4]);
+        for mib in (20..100).step_by(2).chain((100..1000).step_by(150)) {
+            sandbox.prelude = format!("export RAYON_NUM_THREADS=128; ulimit -v {}", mib << 10);
+            let ran = sandbox.run("lde x.npy --field bn254 --factor 8 -o out.npy --device cpu");
+            let refused = mib < 100 && ran.code == Some(1) && ran.stderr.contains("out of memory");
+            assert!(ran.code == Some(0) || refused, "{mib} MiB: {}", ran.stderr);
+        }
+        Ok(())
+    });
     suite.test("an_output_is_replaced_whole_or_not_at_all", &[], || {
         let mut sandbox = sandbox();
         sandbox.write("real.npy", b"precious");
@@ -179,9 +190,14 @@ pub fn add(suite: &mut Suite) {
             .run("gemm a.npy identity.npy -o missing/out.npy")
             .fails(1, &["cannot write missing/out.npy"]);
         sandbox.run("gemm a.npy identity.npy -o .").fails(1, &["folder"]);
+        sandbox.run("gemm a.npy identity.npy -o missing/").fails(1, &["names a folder"]);
         sandbox.run(RUN).succeeds();
         assert_eq!(sandbox.load::<f32>("real.npy").0, [10_000, 3]);
         assert_eq!(fs::metadata(sandbox.path("real.npy"))?.permissions().mode() & 0o777, 0o640);
+
+        fs::remove_file(sandbox.path("real.npy"))?;
+        sandbox.run(RUN).succeeds();
+        assert_eq!(sandbox.load::<f32>("real.npy").0, [10_000, 3]);
         Ok(())
     });
 }

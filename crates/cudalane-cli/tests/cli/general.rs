@@ -37,6 +37,32 @@ pub fn add(suite: &mut Suite) {
         }
         Ok(())
     });
+    suite.test("a_note_that_cannot_be_shown_stops_nothing", &[], || {
+        let sandbox = without_libraries();
+        sandbox.save("a.npy", "<f4", &[1, 1], &[3.0f32]);
+        sandbox.run("gemm a.npy a.npy -o out.npy 2>/dev/full").succeeds();
+        assert_eq!(sandbox.load::<f32>("out.npy").1, [9.0]);
+        Ok(())
+    });
+    suite.test("a_plan_of_any_size_says_that_it_does_not_fit", &[], || {
+        let mut sandbox = without_libraries();
+        sandbox.prelude += "; ulimit -t 20";
+        sandbox.save_sparse("column.npy", "<f4", &[1 << 30, 1]);
+        sandbox.save_sparse("row.npy", "<f4", &[1, 1 << 30]);
+        sandbox.save_sparse("pixel.npy", "<f4", &[1, 1, 1, 1]);
+        sandbox.save_sparse("batch.npy", "<u8", &[1 << 20, 4]);
+        for (command, result_bytes) in [
+            ("gemm column.npy row.npy", 4 << 60),
+            ("conv pixel.npy pixel.npy --pad 1000000", 4 * 2_000_001u64.pow(2)),
+            ("lde batch.npy --field goldilocks --factor 1073741824", 8 << 52),
+        ] {
+            let report = sandbox.run(&format!("{command} --dry-run --json")).json();
+            let peak = report["peak_bytes"].as_u64().unwrap();
+            assert!((result_bytes..result_bytes + result_bytes / 1000).contains(&peak), "{report}");
+            assert_eq!(report["fits"], false);
+        }
+        Ok(())
+    });
     suite.test("bad_usage_is_exit_2", &[], || {
         let sandbox = Sandbox::new();
         sandbox.run("info --device tpu").fails(2, &["cuda:N"]);

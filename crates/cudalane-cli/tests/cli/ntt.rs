@@ -109,14 +109,16 @@ fn bad_input() -> Outcome {
     sandbox.save("three.npy", "<u4", &[3], &[1u32, 2, 3]);
     sandbox.save("over.npy", "<u4", &[2, 2], &[1u32, 2, 0x7800_0001, u32::MAX]);
     sandbox.save("wide.npy", "<u8", &[2, 4], &[1, 0, 0, 0, 0, 0, 0, u64::MAX]);
+    sandbox.save("signed.npy", "<i8", &[2, 4], &[1i64, 0, 0, 0, 0, 0, -4, 0]);
     sandbox.save("real.npy", "<f4", &[2], &[1f32, 2.0]);
     sandbox.save("cube.npy", "<u4", &[1, 1, 2], &[1u32, 2]);
     sandbox.save_sparse("long.npy", "<u4", &[1 << 25]);
-    let cases: [(&str, i32, &[&str]); 15] = [
+    let cases: [(&str, i32, &[&str]); 18] = [
         ("ntt three.npy --field babybear", 1, &["length 3", "power of two"]),
         ("ntt long.npy --field koalabear", 1, &["2^25", "two-adicity"]),
         ("ntt over.npy --field babybear", 1, &["over.npy", "index [1, 0]", "2013265921"]),
         ("ntt wide.npy --field bn254", 1, &["index 1,", "outside the field"]),
+        ("ntt signed.npy --field babybear", 1, &["index [1, 2], -4,"]),
         ("ntt real.npy --field babybear", 1, &["floating-point"]),
         ("ntt cube.npy --field babybear", 1, &["[1, 1, 2]", "[batch, n]"]),
         ("ntt x.npy --field bn254", 1, &["[4]", "[n, 4]"]),
@@ -127,6 +129,8 @@ fn bad_input() -> Outcome {
         ("lde x.npy --field koalabear --factor 8388608", 1, &["2^25", "two-adicity"]),
         ("ntt x.npy --field mersenne", 2, &["goldilocks"]),
         ("ntt x.npy --field babybear --order n", 2, &["nr"]),
+        ("ntt x.npy --field babybear --shift -1", 2, &["--shift", "negative"]),
+        ("lde x.npy --field babybear --factor -2", 2, &["invalid value '-2' for '--factor"]),
         ("ntt x.npy --field babybear --shift 1.5", 2, &["whole number"]),
     ];
     for (command, code, words) in cases {
