@@ -128,7 +128,7 @@ impl Device {
         // Hopper's own instructions need the suffix, which costs other code nothing.
         let best = if (major, minor) == (9, 0) { format!("{plain}a") } else { plain.clone() };
 
-        if let Some(entry) = precompiled(&source, [&best, &plain])? {
+        if let Some(entry) = precompiled(&source, &plain)? {
             return load(context, &entry);
         }
         let cached = cache::folder().map(|folder| folder.join(source.file_name(&best)));
@@ -146,18 +146,19 @@ impl Device {
     }
 }
 
-/// The entry in `CUDALANE_KERNELS`. The user chose that folder, so trouble with it is an error.
-fn precompiled(source: &Source, architectures: [&str; 2]) -> Result<Option<Entry>> {
+/// The entry in `CUDALANE_KERNELS` for `architecture`, with any suffix. The user chose that folder,
+/// so trouble with it is an error.
+fn precompiled(source: &Source, architecture: &str) -> Result<Option<Entry>> {
     let Some(folder) = cache::variable("CUDALANE_KERNELS") else { return Ok(None) };
     let shown = folder.display();
     ensure!(folder.is_dir(), Io, "compile", "CUDALANE_KERNELS is {shown}, which is not a folder");
-    let mut paths = architectures.iter().map(|name| folder.join(source.file_name(name)));
+    let path = |suffix| folder.join(source.file_name(&format!("{architecture}{suffix}")));
     let read = |path: PathBuf| {
         let remedy = "run `cudalane precompile` again";
         cache::read(&path)
             .map_err(|why| error!(Io, "compile", "{}: {why}; {remedy}", path.display()))
     };
-    paths.find(|path| path.exists()).map(read).transpose()
+    ["a", "f", ""].into_iter().map(path).find(|path| path.exists()).map(read).transpose()
 }
 
 fn load(context: &'static Context, entry: &Entry) -> Result<Module> {

@@ -121,6 +121,17 @@ pub fn add(suite: &mut Suite) {
         assert_eq!(entries(cache.path()).len(), 1);
         run(cache.path(), &[NO_NVRTC])
     });
+    let blackwell = [("SIM_CAPABILITY", "100"), ("CUDALANE_CACHE", "/dev/null/cache")];
+    suite.on_sim("a_precompiled_file_may_have_any_suffix", &[Need::Nvrtc], &blackwell, || {
+        let folder = tempfile::tempdir()?;
+        // SAFETY: this process has one thread.
+        unsafe { std::env::set_var("CUDALANE_KERNELS", folder.path()) };
+        // It compiles only ahead of time, because the GPU would ask for plain sm_100.
+        let specific = Source::new("#ifndef __CUDA_ARCH_SPECIFIC__\n#error plain\n#endif");
+        assert!(Device::cuda(0)?.compile(&specific).is_err());
+        specific.precompile("sm_100a", &folder)?;
+        Ok(Device::cuda(0)?.compile(&specific).map(drop)?)
+    });
     suite.test("cache::a_precompiled_folder_is_versioned", &[Need::Nvrtc], || {
         let (cache, folder) = (tempfile::tempdir()?, tempfile::tempdir()?);
         let (major, minor) = Device::auto()?.capability().unwrap_or((8, 0));
