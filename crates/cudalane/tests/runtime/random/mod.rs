@@ -59,5 +59,5 @@ pub fn add(suite: &mut Suite) {
         (1000..1200).try_for_each(|seed| machine.run(seed).with_context(|| format!("seed {seed}")))
     });
     suite.on_sim("soak", &[], &[], || soak::run(2));
-    suite.isolated("cuda::soak", &[Need::Gpu], &[], || soak::run(6));
+    suite.isolated("cuda::soak", &[Need::Gpu], &[], || soak::run(120));
 }
