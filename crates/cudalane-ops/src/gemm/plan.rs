@@ -40,7 +40,8 @@ impl Resources {
     /// The time of a kernel that needs `busy` to issue its instructions and `waiting` for its chain
     /// of loads. They overlap with each other and with the memory traffic, but not perfectly.
     pub fn overlapped(&self, problem: &Problem, busy: f64, waiting: f64) -> f64 {
-        let moving = self.share(problem.inputs() + problem.outputs()) * NS_PER_ELEMENT;
+        let elements = problem.inputs().saturating_add(problem.outputs());
+        let moving = self.share(elements) * NS_PER_ELEMENT;
         (busy * busy + waiting * waiting + moving * moving).sqrt()
     }
 }

@@ -53,7 +53,8 @@ fn with_help<R>(
     let help: &'static (dyn Fn() + Sync) = unsafe { std::mem::transmute(help) };
     let offer = Arc::new(RwLock::new(Some(help)));
     let _withdraw = Finally(|| *unpoison(offer.write()) = None);
-    for offer in std::iter::repeat_n(&offer, count).cloned() {
+    for _ in 0..count {
+        let offer = offer.clone();
         helpers.spawn(move || unpoison(offer.read()).iter().for_each(|help| help()));
     }
     own()
