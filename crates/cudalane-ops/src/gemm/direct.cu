@@ -125,6 +125,12 @@ extern "C" __global__ void __launch_bounds__(THREADS)
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS)
+    gemm_direct_2(const float* a, const float* b, float* c, const Problem problem,
+                  const Slices slices, u32 streams_a) {
+  multiply_items<2>(a, b, c, problem, slices, streams_a);
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS)
     gemm_direct_4(const float* a, const float* b, float* c, const Problem problem,
                   const Slices slices, u32 streams_a) {
   multiply_items<4>(a, b, c, problem, slices, streams_a);

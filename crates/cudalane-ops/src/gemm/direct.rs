@@ -13,7 +13,7 @@ pub(super) static UNIT: Unit =
 const THREADS: usize = 256;
 const WARP: usize = 32;
 const BLOCKS_PER_MULTIPROCESSOR: usize = 8;
-/// The lines in an item's group, unless the grouped operand has only one.
+/// The lines in an item's group, unless the grouped operand has only one or two.
 const GROUP: usize = 4;
 /// Rounding error grows with the length of a running sum, so no thread takes more steps.
 const MOST_STEPS: usize = 2048;
@@ -69,11 +69,15 @@ impl Spread {
     }
 
     fn group(&self) -> usize {
-        if self.grouped.lines == 1 { 1 } else { GROUP }
+        if self.grouped.lines <= 2 { self.grouped.lines } else { GROUP }
     }
 
     pub fn entry(&self) -> &'static str {
-        if self.group() == 1 { "gemm_direct_1" } else { "gemm_direct_4" }
+        match self.group() {
+            1 => "gemm_direct_1",
+            2 => "gemm_direct_2",
+            _ => "gemm_direct_4",
+        }
     }
 
     fn items(&self, problem: &Problem) -> usize {

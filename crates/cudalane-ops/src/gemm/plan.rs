@@ -155,7 +155,7 @@ mod tests {
                 reached.insert(variant(Gemm::new(m, n, k).batches(batches), kernels));
             }
         }
-        let sliceable = tiled::TILES.len() + 2;
+        let sliceable = tiled::TILES.len() + 3;
         assert_eq!(reached.len(), tensor::TILES.len() + 2 * sliceable + 1, "{reached:#?}");
     }
 }
