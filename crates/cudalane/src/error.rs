@@ -177,6 +177,13 @@ impl<T> From<Rejected<T>> for Error {
     }
 }
 
+/// Keeps the code that formats an error out of its caller's, which then stays small enough to inline.
+#[cold]
+#[inline(never)]
+pub(crate) fn out_of_line(make: impl FnOnce() -> Error) -> Error {
+    make()
+}
+
 /// Makes an [`Error`] from a kind, an operation and a format string.
 macro_rules! error {
     ($kind:ident, $operation:expr, $($message:tt)+) => {
@@ -188,7 +195,7 @@ macro_rules! error {
 macro_rules! ensure {
     ($condition:expr, $($error:tt)+) => {
         if !$condition {
-            return Err($crate::error::error!($($error)+));
+            return Err($crate::error::out_of_line(|| $crate::error::error!($($error)+)));
         }
     };
 }

@@ -47,6 +47,12 @@ pub(crate) fn forked() -> bool {
     FORKED.load(Ordering::Relaxed)
 }
 
+/// Whether this thread is in no callback, operation or forked child.
+#[inline]
+pub(crate) fn is_free() -> bool {
+    current() == Scope::Free && !forked()
+}
+
 #[inline]
 pub(crate) fn refuse_fork(operation: &'static str) -> Result<()> {
     ensure!(!forked(), Misuse, operation, "CUDA cannot be used in a forked child; exec first");

@@ -136,9 +136,19 @@ impl Context {
         })
     }
 
+    /// Whether nothing restricts this thread's use of the device. One test covers the usual case.
+    #[inline]
+    pub fn is_open(&self) -> bool {
+        scope::is_free() && !self.is_lost()
+    }
+
     /// Fails unless this thread may call the driver for this device.
     #[inline]
     pub fn usable(&self, operation: &'static str) -> Result<()> {
+        if self.is_open() { Ok(()) } else { self.check_restrictions(operation) }
+    }
+
+    fn check_restrictions(&self, operation: &'static str) -> Result<()> {
         scope::refuse_callback(operation)?;
         scope::refuse_fork(operation)?;
         match self.health.load(Ordering::Relaxed) {
@@ -149,6 +159,7 @@ impl Context {
     }
 
     /// Whether the device faulted or was reset, so that its queued work will never finish.
+    #[inline]
     pub fn is_lost(&self) -> bool {
         self.health.load(Ordering::Relaxed) != HEALTHY
     }

@@ -116,13 +116,13 @@ impl<O: Operands> Argument for Implicit<O> {
 }
 
 /// The parameters of one launch, on the stack.
-struct Layout {
-    pointers: [*mut c_void; 16],
-    sizes: [usize; 16],
+struct Layout<const N: usize> {
+    pointers: [*mut c_void; N],
+    sizes: [usize; N],
     count: usize,
 }
 
-impl Layout {
+impl<const N: usize> Layout<N> {
     #[inline]
     fn push<T>(&mut self, value: &mut T) {
         if size_of::<T>() > 0 {
@@ -140,8 +140,9 @@ macro_rules! tuple_arguments {
             #[allow(unused_mut, unused_variables, clippy::let_unit_value)]
             fn lay_out<R>(&self, launch: impl FnOnce(*mut *mut c_void, &[usize]) -> R) -> R {
                 let mut values = ($(self.$index.passed(),)*);
-                let pointers = [std::ptr::null_mut(); 16];
-                let mut layout = Layout { pointers, sizes: [0; 16], count: 0 };
+                const COUNT: usize = <[usize]>::len(&[$($index),*]);
+                let pointers = [std::ptr::null_mut(); COUNT];
+                let mut layout = Layout { pointers, sizes: [0; COUNT], count: 0 };
                 $(layout.push(&mut values.$index);)*
                 launch(layout.pointers.as_mut_ptr(), &layout.sizes[..layout.count])
             }

@@ -114,11 +114,13 @@ impl Kernel {
     }
 
     /// The kernel's name.
+    #[inline]
     pub fn name(&self) -> &str {
         &self.0.name
     }
 
     /// The most threads in a block, given the kernel's registers and launch bounds.
+    #[inline]
     pub fn max_threads(&self) -> u32 {
         self.0.max_threads
     }

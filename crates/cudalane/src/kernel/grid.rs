@@ -1,7 +1,7 @@
 //! The shape of a launch.
 
 use crate::Result;
-use crate::error::ensure;
+use crate::error::{ensure, error, out_of_line};
 
 mod sealed {
     pub trait Sealed {
@@ -44,13 +44,6 @@ pub struct Grid {
     pub(super) shared: usize,
     pub(super) cooperative: bool,
     pub(super) overlap: bool,
-}
-
-/// A checked grid's sizes.
-pub(super) struct Shape {
-    pub blocks: [u32; 3],
-    pub threads: [u32; 3],
-    pub cluster: Option<[u32; 3]>,
 }
 
 impl Grid {
@@ -99,35 +92,59 @@ impl Grid {
     }
 
     #[inline]
-    pub(super) fn check(&self, kernel: &str, max_threads: u32) -> Result<Shape> {
-        let within = |what: &str, sizes: [i64; 3], least: i64, most: [i64; 3]| {
-            ensure!(
-                (0..3).all(|axis| (least..=most[axis]).contains(&sizes[axis])),
-                InvalidInput,
-                "launch",
-                "`{kernel}` cannot have {sizes:?} {what}: each axis runs from {least} to {most:?}"
-            );
-            Ok(sizes.map(|size| size as u32))
-        };
-        let blocks = within("blocks", self.blocks, 0, [i32::MAX.into(), 65535, 65535])?;
-        let threads = within("threads", self.threads, 1, [1024, 1024, 64])?;
-        let count: u32 = threads.iter().product();
+    pub(super) fn check(&self, kernel: &str, max_threads: u32) -> Result<()> {
+        within(kernel, "blocks", &self.blocks, 0, &[i32::MAX as i64, 65535, 65535])?;
+        within(kernel, "threads", &self.threads, 1, &[1024, 1024, 64])?;
+        let count: u32 = self.threads().iter().product();
         ensure!(
             count <= max_threads,
             InvalidInput,
             "launch",
             "`{kernel}` can have {max_threads} threads in a block, not {count}"
         );
-        let cluster = self.cluster.map(|sizes| within("blocks in a cluster", sizes, 1, [16; 3]));
-        let cluster = cluster.transpose()?;
-        if let Some(cluster) = cluster {
-            ensure!(
-                (0..3).all(|axis| blocks[axis] % cluster[axis] == 0),
-                InvalidInput,
-                "launch",
-                "clusters of {cluster:?} do not divide `{kernel}`'s grid of {blocks:?}"
-            );
-        }
-        Ok(Shape { blocks, threads, cluster })
+        let (Some(cluster), blocks) = (&self.cluster, &self.blocks) else { return Ok(()) };
+        within(kernel, "blocks in a cluster", cluster, 1, &[16; 3])?;
+        ensure!(
+            (0..3).all(|axis| blocks[axis] % cluster[axis] == 0),
+            InvalidInput,
+            "launch",
+            "clusters of {cluster:?} do not divide `{kernel}`'s grid of {blocks:?}"
+        );
+        Ok(())
     }
+}
+
+/// The sizes of a grid that has been checked.
+impl Grid {
+    #[inline]
+    pub(super) fn blocks(&self) -> [u32; 3] {
+        self.blocks.map(|size| size as u32)
+    }
+
+    #[inline]
+    pub(super) fn threads(&self) -> [u32; 3] {
+        self.threads.map(|size| size as u32)
+    }
+
+    #[inline]
+    pub(super) fn cluster_blocks(&self) -> Option<[u32; 3]> {
+        self.cluster.map(|sizes| sizes.map(|size| size as u32))
+    }
+
+    #[inline]
+    pub(super) fn is_empty(&self) -> bool {
+        let [x, y, z] = self.blocks;
+        x == 0 || y == 0 || z == 0
+    }
+}
+
+#[inline(always)]
+fn within(kernel: &str, what: &str, sizes: &[i64; 3], least: i64, most: &[i64; 3]) -> Result<()> {
+    if (0..3).all(|axis| (least..=most[axis]).contains(&sizes[axis])) {
+        return Ok(());
+    }
+    Err(out_of_line(move || {
+        let range = format_args!("each axis runs from {least} to {most:?}");
+        error!(InvalidInput, "launch", "`{kernel}` cannot have {sizes:?} {what}: {range}")
+    }))
 }

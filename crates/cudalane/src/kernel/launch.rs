@@ -7,9 +7,9 @@ use cudalane_sys::driver::*;
 use smallvec::SmallVec;
 
 use super::function::Loaded;
-use super::grid::Shape;
 use crate::backend::call;
 use crate::error::{ensure, error};
+use crate::operand::Access;
 use crate::stream::Reach;
 use crate::{Arguments, Attribute, Device, Error, Grid, Kernel, Result, Stream};
 
@@ -34,19 +34,35 @@ impl Stream {
         arguments: impl Arguments,
     ) -> Result<()> {
         let accesses = arguments.accesses();
-        arguments.lay_out(|parameters, sizes| {
-            kernel.check_call(self.device(), sizes)?;
-            let shape = kernel.check_grid(&grid)?;
-            self.submit(OPERATION, Reach::Direct, &accesses, || match &kernel.0.loaded {
-                Some(loaded) if !shape.blocks.contains(&0) => {
-                    if let Some(capture) = &self.queue.capture {
-                        capture.keep_code(kernel.0.clone());
-                    }
-                    // SAFETY: the parameters suit the kernel, by the caller's promise.
-                    unsafe { loaded.launch(self.handle(), &grid, &shape, parameters) }
+        // SAFETY: by the caller's promise.
+        arguments.lay_out(|parameters, sizes| unsafe {
+            self.launch_laid_out(kernel, &grid, &accesses, parameters, sizes)
+        })
+    }
+
+    /// All launches share this code, which keeps it in the instruction cache.
+    ///
+    /// # Safety
+    /// As for [`launch`](Self::launch). There is a parameter for each of `sizes`.
+    unsafe fn launch_laid_out(
+        &self,
+        kernel: &Kernel,
+        grid: &Grid,
+        accesses: &[Access],
+        parameters: *mut *mut c_void,
+        sizes: &[usize],
+    ) -> Result<()> {
+        kernel.check_call(self.device(), sizes)?;
+        kernel.check_grid(grid)?;
+        self.submit(OPERATION, Reach::Direct, accesses, move || match &kernel.0.loaded {
+            Some(loaded) if !grid.is_empty() => {
+                if let Some(capture) = &self.queue.capture {
+                    capture.keep_code(kernel.0.clone());
                 }
-                _ => Ok(()),
-            })
+                // SAFETY: the parameters suit the kernel, by the caller's promise.
+                unsafe { loaded.launch(self.handle(), grid, parameters) }
+            }
+            _ => Ok(()),
         })
     }
 }
@@ -66,12 +82,10 @@ impl Kernel {
         arguments: *mut *mut c_void,
     ) -> Result<()> {
         self.0.device.require_cuda(OPERATION)?;
-        let shape = self.check_grid(&grid)?;
+        self.check_grid(&grid)?;
         match &self.0.loaded {
             // SAFETY: by the caller's promise.
-            Some(loaded) if !shape.blocks.contains(&0) => unsafe {
-                loaded.launch(stream, &grid, &shape, arguments)
-            },
+            Some(loaded) if !grid.is_empty() => unsafe { loaded.launch(stream, &grid, arguments) },
             _ => Ok(()),
         }
     }
@@ -81,25 +95,30 @@ impl Kernel {
         let (name, own) = (self.name(), &self.0.device);
         ensure!(device == own, InvalidInput, OPERATION, "`{name}` is on {own}, not {device}");
         match self.0.loaded.as_ref().and_then(|loaded| loaded.parameters.as_deref()) {
-            Some(declared) if declared != given => Err(mismatch(name, declared, given)),
+            Some(declared) if !declared.iter().eq(given) => Err(mismatch(name, declared, given)),
             _ => Ok(()),
         }
     }
 
-    #[inline]
-    fn check_grid(&self, grid: &Grid) -> Result<Shape> {
+    #[inline(always)]
+    fn check_grid(&self, grid: &Grid) -> Result<()> {
+        grid.check(self.name(), self.max_threads())?;
+        let plain = grid.shared == 0 && grid.cluster_blocks().is_none() && !grid.cooperative;
+        if plain { Ok(()) } else { self.check_options(grid) }
+    }
+
+    fn check_options(&self, grid: &Grid) -> Result<()> {
         let (name, device) = (self.name(), &self.0.device);
-        let shape = grid.check(name, self.max_threads())?;
         self.allow_shared(OPERATION, grid.shared)?;
-        if shape.cluster.is_some() {
+        if grid.cluster_blocks().is_some() {
             let supported = device.attribute(Attribute::CLUSTER_LAUNCH)? != 0;
             ensure!(supported, Unsupported, OPERATION, "{} has no clusters", device.name());
         }
         if grid.cooperative {
             let each =
-                self.blocks_per_multiprocessor(shape.threads.iter().product(), grid.shared)?;
+                self.blocks_per_multiprocessor(grid.threads().iter().product(), grid.shared)?;
             let most = u64::from(each * device.attribute(Attribute::MULTIPROCESSOR_COUNT)?);
-            let blocks: u64 = shape.blocks.map(u64::from).iter().product();
+            let blocks: u64 = grid.blocks().map(u64::from).iter().product();
             ensure!(
                 blocks <= most,
                 InvalidInput,
@@ -107,7 +126,7 @@ impl Kernel {
                 "a cooperative launch of `{name}` can have at most {most} blocks, not {blocks}"
             );
         }
-        Ok(shape)
+        Ok(())
     }
 }
 
@@ -134,25 +153,38 @@ impl Loaded {
         &self,
         stream: CUstream,
         grid: &Grid,
-        shape: &Shape,
         parameters: *mut *mut c_void,
     ) -> Result<()> {
         let context = self.context;
-        let ([x, y, z], [tx, ty, tz], shared) = (shape.blocks, shape.threads, grid.shared as u32);
+        let ([x, y, z], [tx, ty, tz], shared) = (grid.blocks(), grid.threads(), grid.shared as u32);
         let overlap = grid.overlap && self.can_overlap;
-        if shape.cluster.is_none() && !grid.cooperative && !overlap {
-            let launch = context.api.cuLaunchKernel()?;
-            return context.invoke_on(stream, "cuLaunchKernel", |bound| {
-                // A kernel's handle takes its context from the stream, but costs a look-up.
-                let code = if bound { self.function.0 } else { self.handle.0.cast() };
-                // SAFETY: by the caller's promise.
-                unsafe { launch(code, x, y, z, tx, ty, tz, shared, stream, parameters, null_mut()) }
-            });
+        if grid.cluster_blocks().is_some() || grid.cooperative || overlap {
+            // SAFETY: by the caller's promise.
+            return unsafe { self.launch_with_attributes(stream, grid, overlap, parameters) };
         }
+        let launch = context.api.cuLaunchKernel()?;
+        context.invoke_on(stream, "cuLaunchKernel", |bound| {
+            // A kernel's handle takes its context from the stream.
+            let code = if bound { self.function.0 } else { self.handle.0.cast() };
+            // SAFETY: by the caller's promise.
+            unsafe { launch(code, x, y, z, tx, ty, tz, shared, stream, parameters, null_mut()) }
+        })
+    }
 
+    /// # Safety
+    /// As for [`launch`](Self::launch).
+    #[inline(never)]
+    unsafe fn launch_with_attributes(
+        &self,
+        stream: CUstream,
+        grid: &Grid,
+        overlap: bool,
+        parameters: *mut *mut c_void,
+    ) -> Result<()> {
+        let ([x, y, z], [tx, ty, tz]) = (grid.blocks(), grid.threads());
         let mut attributes = SmallVec::<[CUlaunchAttribute; 3]>::new();
         let mut add = |id, value| attributes.push(CUlaunchAttribute { id, pad: [0; 4], value });
-        if let Some([x, y, z]) = shape.cluster {
+        if let Some([x, y, z]) = grid.cluster_blocks() {
             if x * y * z > PORTABLE_CLUSTER {
                 self.allow_large_clusters()?;
             }
@@ -173,7 +205,7 @@ impl Loaded {
             blockDimX: tx,
             blockDimY: ty,
             blockDimZ: tz,
-            sharedMemBytes: shared,
+            sharedMemBytes: grid.shared as u32,
             hStream: stream,
             numAttrs: attributes.len() as u32,
             attrs: attributes.as_mut_ptr(),
@@ -181,7 +213,7 @@ impl Loaded {
         // SAFETY: by the caller's promise, and the configuration's pointers outlive the call.
         unsafe {
             call!(
-                context,
+                self.context,
                 cuLaunchKernelEx(&configuration, self.function.0, parameters, null_mut())
             )
         }

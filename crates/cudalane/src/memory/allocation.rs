@@ -128,15 +128,24 @@ impl Allocation {
 }
 
 impl Drop for Allocation {
-    #[inline]
     fn drop(&mut self) {
         let Backend::Cuda(context) = self.device.0 else { return };
-        let (address, ledger) = (self.address, mem::take(&mut self.ledger));
+        if matches!(self.backing, Backing::Pooled(_)) && context.is_open() {
+            return drop(context.free_after(self.address, &mut self.ledger));
+        }
+        self.release(context);
+    }
+}
+
+impl Allocation {
+    #[inline(never)]
+    fn release(&mut self, context: &'static Context) {
+        let (address, mut ledger) = (self.address, mem::take(&mut self.ledger));
         let backing = mem::replace(&mut self.backing, Backing::Nothing);
         context.release(move || match backing {
             Backing::Nothing => {}
             // A free that cannot be ordered is a leak, and there is no one to tell.
-            Backing::Pooled(_lease) => drop(context.free_after(address, ledger)),
+            Backing::Pooled(_lease) => drop(context.free_after(address, &mut ledger)),
             Backing::Part(root) => root.ledger.absorb(&ledger),
             Backing::Held(value) => {
                 context.release_after(ledger.conflicts(true), Cost::Blocking, || drop(value))
@@ -151,7 +160,7 @@ impl Drop for Allocation {
 impl Context {
     /// Frees pooled memory after every use in `ledger`, without making a user's stream wait.
     #[inline]
-    fn free_after(&'static self, address: u64, mut ledger: Ledger) -> Result<()> {
+    fn free_after(&'static self, address: u64, ledger: &mut Ledger) -> Result<()> {
         let free = |stream: CUstream| {
             // SAFETY: the memory has no other owner, and the stream is live and follows its uses.
             unsafe { call!(self, on stream, cuMemFreeAsync(address, stream)) }

@@ -53,11 +53,10 @@ impl Stream {
         Ok(Buffer::new(self.allocate(bytes)?, len))
     }
 
-    #[inline]
     pub(crate) fn allocate(&self, bytes: usize) -> Result<Arc<Allocation>> {
         self.ready("allocate")?;
         match &self.queue.capture {
-            None => self.pool.allocate(self.timeline(), bytes).map(Arc::new),
+            None => self.pool.allocate(self.timeline(), bytes),
             // The captured work that sets this memory may never run, so it starts as zeros.
             Some(capture) => {
                 let side = Stream { queue: capture.side.queue.clone(), pool: self.pool.clone() };

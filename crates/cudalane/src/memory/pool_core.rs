@@ -81,6 +81,30 @@ impl PoolCore {
         self: &Arc<Self>,
         timeline: &Arc<Timeline>,
         bytes: usize,
+    ) -> Result<Arc<Allocation>> {
+        match self.native {
+            Some(NativePool { context, .. }) if bytes > 0 && self.is_default(context) => {
+                // SAFETY: the stream is live.
+                let take = || unsafe { self.take(context, bytes, timeline.stream.0) };
+                let address = self.with_recovery(context, bytes, take)?;
+                let backing = Backing::Pooled(Lease { pool: None, counted: 0 });
+                let ledger = Ledger::born_on(timeline);
+                Ok(Arc::new(Allocation::new(&timeline.device, address, ledger, backing)))
+            }
+            _ => self.allocate_counted(timeline, bytes).map(Arc::new),
+        }
+    }
+
+    #[inline]
+    fn is_default(self: &Arc<Self>, context: &Context) -> bool {
+        context.state.pool.get().is_some_and(|own| Arc::ptr_eq(own, self))
+    }
+
+    #[inline(never)]
+    fn allocate_counted(
+        self: &Arc<Self>,
+        timeline: &Arc<Timeline>,
+        bytes: usize,
     ) -> Result<Allocation> {
         let device = &timeline.device;
         let held = |address, value| Allocation::new(device, address, Ledger::default(), value);
@@ -88,12 +112,7 @@ impl PoolCore {
             Backend::Cuda(_) if bytes == 0 => Ok(held(ALIGNMENT as u64, Backing::Nothing)),
             Backend::Cuda(context) => {
                 let (address, lease) = self.with_recovery(context, bytes, || {
-                    let is_default =
-                        context.state.pool.get().is_some_and(|own| Arc::ptr_eq(own, self));
-                    let lease = match is_default && self.native.is_some() {
-                        true => Lease { pool: None, counted: 0 },
-                        false => self.lease(bytes, usize::MAX)?,
-                    };
+                    let lease = self.lease(bytes, usize::MAX)?;
                     // SAFETY: the stream is live.
                     Ok((unsafe { self.take(context, bytes, timeline.stream.0) }?, lease))
                 })?;

@@ -15,30 +15,28 @@ pub(crate) type Point = (Arc<Timeline>, u64);
 /// From this many other streams, adding one asks the driver which of the dropped ones are done.
 const POLL_FROM: usize = 8;
 
-/// The last use of any kind and the last write, on one stream. Stamps only rise.
+/// The last read and the last write, on one stream. Stamps only rise.
 struct Stamps {
     timeline: Arc<Timeline>,
-    used: AtomicU64,
+    read: AtomicU64,
     written: AtomicU64,
 }
 
 impl Stamps {
-    fn new(timeline: Arc<Timeline>, used: u64, written: u64) -> Self {
-        Self { timeline, used: used.into(), written: written.into() }
+    #[inline]
+    fn new(timeline: Arc<Timeline>, written: u64) -> Self {
+        Self { timeline, read: 0.into(), written: written.into() }
     }
 
     #[inline]
-    fn raise(&self, used: u64, written: u64) {
-        self.used.fetch_max(used, Ordering::AcqRel);
-        if written > 0 {
-            self.written.fetch_max(written, Ordering::AcqRel);
-        }
+    fn raise(&self, number: u64, write: bool) {
+        if write { &self.written } else { &self.read }.fetch_max(number, Ordering::AcqRel);
     }
 
     /// The last operation that a read, or a write, has to follow.
-    #[inline]
     fn conflict(&self, write: bool) -> u64 {
-        if write { &self.used } else { &self.written }.load(Ordering::Acquire)
+        let read = if write { self.read.load(Ordering::Acquire) } else { 0 };
+        read.max(self.written.load(Ordering::Acquire))
     }
 }
 
@@ -55,12 +53,12 @@ impl Ledger {
     #[inline]
     pub fn born_on(timeline: &Arc<Timeline>) -> Self {
         let number = timeline.advance();
-        Self { home: Some(Stamps::new(timeline.clone(), number, number)), ..Self::default() }
+        Self { home: Some(Stamps::new(timeline.clone(), number)), ..Self::default() }
     }
 
     /// A ledger with the same history, which then goes its own way.
     pub fn inherit(&self) -> Self {
-        let home = self.home.as_ref().map(|home| Stamps::new(home.timeline.clone(), 0, 0));
+        let home = self.home.as_ref().map(|home| Stamps::new(home.timeline.clone(), 0));
         let heir = Self { home, ..Self::default() };
         heir.absorb(self);
         heir
@@ -68,7 +66,8 @@ impl Ledger {
 
     pub fn absorb(&self, other: &Self) {
         other.each(|stamps| {
-            self.raise(&stamps.timeline, stamps.conflict(true), stamps.conflict(false))
+            self.stamp(&stamps.timeline, stamps.conflict(true), false);
+            self.stamp(&stamps.timeline, stamps.conflict(false), true);
         });
     }
 
@@ -83,6 +82,12 @@ impl Ledger {
     #[inline]
     fn home_on(&self, timeline: &Arc<Timeline>) -> Option<&Stamps> {
         self.home.as_ref().filter(|home| Arc::ptr_eq(&home.timeline, timeline))
+    }
+
+    /// Whether the memory came from a pool on this stream, and no other has used it.
+    #[inline]
+    pub fn is_private_to(&self, timeline: &Arc<Timeline>) -> bool {
+        self.home_on(timeline).is_some() && !self.has_others.load(Ordering::Acquire)
     }
 
     /// The allocating stream, if no other has used the memory.
@@ -113,43 +118,35 @@ impl Ledger {
     }
 
     /// Makes the next operation on `timeline` follow every use that it conflicts with.
-    #[inline]
     pub fn order(&self, timeline: &Arc<Timeline>, write: bool) -> Result<()> {
-        if self.home_on(timeline).is_some() && !self.has_others.load(Ordering::Acquire) {
+        if self.is_private_to(timeline) {
             return Ok(());
         }
-        self.order_across_streams(timeline, write)
-    }
-
-    fn order_across_streams(&self, timeline: &Timeline, write: bool) -> Result<()> {
         let conflicts = self.conflicts_unless(write, |other, at| timeline.follows(other, at));
         conflicts.iter().try_for_each(|(other, number)| timeline.follow(other, *number))
     }
 
     #[inline]
     pub fn stamp(&self, timeline: &Arc<Timeline>, number: u64, write: bool) {
-        self.raise(timeline, number, if write { number } else { 0 })
-    }
-
-    #[inline]
-    fn raise(&self, timeline: &Arc<Timeline>, used: u64, written: u64) {
         match self.home_on(timeline) {
-            Some(home) => home.raise(used, written),
-            None => self.raise_other(timeline, used, written),
+            Some(home) => home.raise(number, write),
+            None => self.stamp_other(timeline, number, write),
         }
     }
 
-    fn raise_other(&self, timeline: &Arc<Timeline>, used: u64, written: u64) {
+    fn stamp_other(&self, timeline: &Arc<Timeline>, number: u64, write: bool) {
         let mut others = lock(&self.others);
         if let Some(stamps) = others.iter().find(|other| Arc::ptr_eq(&other.timeline, timeline)) {
-            return stamps.raise(used, written);
+            return stamps.raise(number, write);
         }
         let poll = others.len() >= POLL_FROM && others.len().is_power_of_two();
         others.retain(|other| {
             let finished = other.timeline.has_completed(other.conflict(true));
             !(finished || poll && other.timeline.poll_retired())
         });
-        others.push(Stamps::new(timeline.clone(), used, written));
+        let stamps = Stamps::new(timeline.clone(), 0);
+        stamps.raise(number, write);
+        others.push(stamps);
         self.has_others.store(true, Ordering::Release);
     }
 }

@@ -190,9 +190,19 @@ impl Stream {
         self.queue.timeline.stream.0
     }
 
+    /// Whether this is a GPU's stream, outside a capture, that this thread may use.
+    #[inline]
+    pub(crate) fn is_open(&self) -> bool {
+        self.device().context().is_some_and(Context::is_open) && self.queue.capture.is_none()
+    }
+
     /// Fails unless this thread may queue work here now.
     #[inline]
     pub(crate) fn ready(&self, operation: &'static str) -> Result<()> {
+        if self.is_open() { Ok(()) } else { self.check_restrictions(operation) }
+    }
+
+    fn check_restrictions(&self, operation: &'static str) -> Result<()> {
         self.device().usable(operation)?;
         ensure!(
             scope::current() != Scope::Operation,

@@ -32,6 +32,25 @@ impl Stream {
         accesses: &[Access],
         work: impl FnOnce() -> Result<R>,
     ) -> Result<R> {
+        let at_home = |Access { allocation, .. }: &Access| {
+            allocation.ledger.is_private_to(self.timeline()) && !allocation.gate.is_needed()
+        };
+        // Such memory is on this GPU and in this stream's order, so there is nothing left to check.
+        if self.is_open() && accesses.iter().all(at_home) {
+            self.stamped(operation, accesses, work)
+        } else {
+            self.check_and_submit(operation, reach, accesses, work)
+        }
+    }
+
+    #[inline(never)]
+    fn check_and_submit<R>(
+        &self,
+        operation: &'static str,
+        reach: Reach,
+        accesses: &[Access],
+        work: impl FnOnce() -> Result<R>,
+    ) -> Result<R> {
         self.ready(operation)?;
         let mut gated = false;
         for access in accesses {
@@ -60,7 +79,18 @@ impl Stream {
         for access in accesses {
             access.allocation.ledger.order(timeline, access.write)?;
         }
-        // Work that fails or unwinds may have queued part of itself, so it is stamped too.
+        self.stamped(operation, accesses, work)
+    }
+
+    /// Work that fails or unwinds may have queued part of itself, so it is stamped too.
+    #[inline(always)]
+    fn stamped<R>(
+        &self,
+        operation: &'static str,
+        accesses: &[Access],
+        work: impl FnOnce() -> Result<R>,
+    ) -> Result<R> {
+        let timeline = self.timeline();
         let _stamp = Finally(|| {
             let number = timeline.advance();
             for access in accesses {
