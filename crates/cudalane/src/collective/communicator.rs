@@ -53,7 +53,7 @@ impl Communicator {
             0 => link::new_id().and_then(|id| rendezvous::offer(world, &id, deadline).map(|()| id)),
             _ => rendezvous::fetch(world, deadline),
         }?;
-        Self::connect(context, id, rank, size, timeout)
+        Self::connect(context, id, rank, size, timeout, deadline)
     }
 
     /// A communicator for each of this process's `devices`, ranked in their order.
@@ -76,9 +76,10 @@ impl Communicator {
         }
         let contexts = devices.iter().map(|device| device.require_cuda("join"));
         let (contexts, id) = (contexts.collect::<Result<Vec<_>>>()?, link::new_id()?);
+        let deadline = Deadline::after(timeout);
         std::thread::scope(|scope| {
             let spawn = |(rank, context)| {
-                let connect = move || Self::connect(context, id, rank, size, timeout);
+                let connect = move || Self::connect(context, id, rank, size, timeout, deadline);
                 std::thread::Builder::new().spawn_scoped(scope, connect)
             };
             let threads: Vec<_> = contexts.into_iter().enumerate().map(spawn).collect();
@@ -97,8 +98,9 @@ impl Communicator {
         rank: usize,
         size: usize,
         timeout: Duration,
+        deadline: Deadline,
     ) -> Result<Self> {
-        let link = Arc::new(Link::join(context, id, rank, size, Deadline::after(timeout))?);
+        let link = Arc::new(Link::join(context, id, rank, size, deadline)?);
         let (device, watchdog) = (context.device(), watchdog::start(&link)?);
         let owner = Allocation::token(&device, link.clone());
         let native = Some(Native { link, owner, watchdog, turn: Mutex::default() });
