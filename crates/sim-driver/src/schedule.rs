@@ -83,6 +83,17 @@ impl World {
         self.healthy(gpu).map(|_| handle)
     }
 
+    /// Runs a call that takes its context from a created `stream`, whichever one is current.
+    pub fn in_context_of<R>(&mut self, stream: usize, call: impl FnOnce(&mut Self) -> R) -> R {
+        let found = CURRENT.get();
+        if stream > 2 && self.version >= 13000 {
+            CURRENT.set(None);
+        }
+        let outcome = call(self);
+        CURRENT.set(found);
+        outcome
+    }
+
     /// Like `stream_id`, for a call that breaks a capture.
     pub fn uncaptured(&mut self, handle: usize) -> Outcome<usize> {
         let id = self.stream_id(handle)?;

@@ -28,7 +28,7 @@ macro_rules! call {
     };
     ($context:expr, on $stream:expr, $function:ident($($argument:expr),* $(,)?)) => {
         $context.api.$function().map_err($crate::Error::from).and_then(|function| {
-            $context.invoke_on($stream, stringify!($function), |_| function($($argument),*))
+            $context.invoke_on($stream, stringify!($function), || function($($argument),*))
         })
     };
 }
@@ -202,26 +202,51 @@ impl Context {
         self.bound(function, || self.check(function, call()))
     }
 
-    /// `call` is told whether the context is current.
     #[inline]
     pub fn invoke_on(
         &self,
         stream: CUstream,
         function: &'static str,
-        mut call: impl FnMut(bool) -> CUresult,
+        mut call: impl FnMut() -> CUresult,
     ) -> Result<()> {
         self.usable(function)?;
         let found = self.current()?;
-        if found.is_null()
-            && stream.addr() > LAST_DEFAULT_STREAM
-            && self.contextless.load(Ordering::Relaxed)
-        {
+        if found.is_null() && self.needs_no_context(stream) {
+            match call() {
+                CUDA_ERROR_INVALID_CONTEXT => self.contextless.store(false, Ordering::Relaxed),
+                status => return self.check(function, status),
+            }
+        }
+        self.bound_over(found, || self.check(function, call()))
+    }
+
+    /// Like [`invoke_on`](Self::invoke_on), for the functions that take their context from the
+    /// stream even if another is current: launching a kernel's handle, and allocating and freeing in stream order.
+    /// It saves asking which context that is. `call` is told whether this one was made current.
+    #[inline(always)]
+    pub fn invoke_anywhere(
+        &self,
+        stream: CUstream,
+        function: &'static str,
+        call: impl Fn(bool) -> CUresult,
+    ) -> Result<()> {
+        if self.is_open() && self.needs_no_context(stream) {
             match call(false) {
                 CUDA_ERROR_INVALID_CONTEXT => self.contextless.store(false, Ordering::Relaxed),
                 status => return self.check(function, status),
             }
         }
-        self.bound_over(found, || self.check(function, call(true)))
+        self.invoke_bound(function, &call)
+    }
+
+    #[inline(never)]
+    fn invoke_bound(&self, function: &'static str, call: &dyn Fn(bool) -> CUresult) -> Result<()> {
+        self.invoke(function, || call(true))
+    }
+
+    #[inline]
+    fn needs_no_context(&self, stream: CUstream) -> bool {
+        stream.addr() > LAST_DEFAULT_STREAM && self.contextless.load(Ordering::Relaxed)
     }
 
     /// Runs a query, whose `NOT_READY` is an answer and not a failure.

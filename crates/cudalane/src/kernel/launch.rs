@@ -163,7 +163,7 @@ impl Loaded {
             return unsafe { self.launch_with_attributes(stream, grid, overlap, parameters) };
         }
         let launch = context.api.cuLaunchKernel()?;
-        context.invoke_on(stream, "cuLaunchKernel", |bound| {
+        context.invoke_anywhere(stream, "cuLaunchKernel", move |bound| {
             // A kernel's handle takes its context from the stream.
             let code = if bound { self.function.0 } else { self.handle.0.cast() };
             // SAFETY: by the caller's promise.

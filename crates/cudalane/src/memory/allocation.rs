@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use cudalane_sys::driver::CUstream;
 
 use super::pool_core::Lease;
-use crate::backend::{Backend, Context, call};
+use crate::backend::{Backend, Context};
 use crate::error::{ensure, error};
 use crate::order::{Cost, Gate, Ledger};
 use crate::stream::Reach;
@@ -30,8 +30,9 @@ pub(crate) enum Place {
 pub(crate) enum Backing {
     /// Someone else's memory, or none.
     Nothing,
-    /// Memory from a driver's pool, which is freed in stream order.
-    Pooled(Lease),
+    /// Memory from a driver's pool, which is freed in stream order. A GPU's default pool is never
+    /// freed and counts nothing, so it needs no lease.
+    Pooled(Option<Lease>),
     /// A range of another allocation, which takes over these stamps and is freed last.
     Part(Arc<Allocation>),
     /// A value whose drop may block. On a GPU it is dropped once every use has finished.
@@ -110,7 +111,9 @@ impl Allocation {
     fn has_peer(&self, device: &Device) -> bool {
         let Some(context) = self.device.context() else { return false };
         let pool = match &self.backing {
-            Backing::Pooled(lease) => lease.pool.as_ref().or(context.state.pool.get()),
+            Backing::Pooled(lease) => {
+                lease.as_ref().map(|lease| &lease.pool).or(context.state.pool.get())
+            }
             _ => None,
         };
         let peers = pool.map_or(&context.state.peers, |pool| &pool.peers);
@@ -161,13 +164,27 @@ impl Context {
     /// Frees pooled memory after every use in `ledger`, without making a user's stream wait.
     #[inline]
     fn free_after(&'static self, address: u64, ledger: &mut Ledger) -> Result<()> {
-        let free = |stream: CUstream| {
-            // SAFETY: the memory has no other owner, and the stream is live and follows its uses.
-            unsafe { call!(self, on stream, cuMemFreeAsync(address, stream)) }
-        };
-        if let Some(result) = ledger.sole_user().and_then(|home| home.if_live(free)) {
-            return result;
+        // SAFETY: the stream is live, and all uses of the memory were on it.
+        let free = |stream| unsafe { self.free_on(stream, address) };
+        match ledger.sole_user().and_then(|home| home.if_live(free)) {
+            Some(result) => result,
+            None => self.free_after_others(address, ledger),
         }
+    }
+
+    /// # Safety
+    /// The memory has no other owner, and the stream is live and follows its uses.
+    #[inline(always)]
+    unsafe fn free_on(&self, stream: CUstream, address: u64) -> Result<()> {
+        let free = self.api.cuMemFreeAsync()?;
+        // SAFETY: by the caller's promise.
+        self.invoke_anywhere(stream, "cuMemFreeAsync", move |_| unsafe { free(address, stream) })
+    }
+
+    #[inline(never)]
+    fn free_after_others(&'static self, address: u64, ledger: &Ledger) -> Result<()> {
+        // SAFETY: each call below is on a live stream that follows every use.
+        let free = |stream| unsafe { self.free_on(stream, address) };
         let uses = ledger.conflicts(true);
         for (last, _) in uses.iter().filter(|(last, _)| last.device == self.device()) {
             if uses.iter().all(|(other, number)| last.follows(other, *number))

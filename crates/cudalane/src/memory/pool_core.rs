@@ -32,8 +32,7 @@ pub(crate) struct NativePool {
 
 /// Bytes counted against a pool, which this keeps alive.
 pub(crate) struct Lease {
-    /// `None` for a GPU's default pool, which is never freed and counts nothing.
-    pub pool: Option<Arc<PoolCore>>,
+    pub pool: Arc<PoolCore>,
     counted: usize,
 }
 
@@ -87,8 +86,7 @@ impl PoolCore {
                 // SAFETY: the stream is live.
                 let take = || unsafe { self.take(context, bytes, timeline.stream.0) };
                 let address = self.with_recovery(context, bytes, take)?;
-                let backing = Backing::Pooled(Lease { pool: None, counted: 0 });
-                let ledger = Ledger::born_on(timeline);
+                let (ledger, backing) = (Ledger::born_on(timeline), Backing::Pooled(None));
                 Ok(Arc::new(Allocation::new(&timeline.device, address, ledger, backing)))
             }
             _ => self.allocate_counted(timeline, bytes).map(Arc::new),
@@ -118,7 +116,7 @@ impl PoolCore {
                 })?;
                 Ok(if self.native.is_some() {
                     let ledger = Ledger::born_on(timeline);
-                    Allocation::new(device, address, ledger, Backing::Pooled(lease))
+                    Allocation::new(device, address, ledger, Backing::Pooled(Some(lease)))
                 } else {
                     held(address, Backing::Held(Box::new((UnpooledBlock(context, address), lease))))
                 })
@@ -142,17 +140,16 @@ impl PoolCore {
     #[inline]
     pub unsafe fn take(&self, context: &Context, bytes: usize, stream: CUstream) -> Result<u64> {
         let mut address = 0;
-        // SAFETY: `address` is writable, and the pool and the stream are live.
-        unsafe {
-            match self.native {
-                Some(NativePool { handle, .. }) => call!(
-                    context,
-                    on stream,
-                    cuMemAllocFromPoolAsync(&mut address, bytes, handle.0, stream)
-                ),
-                None => call!(context, cuMemAlloc(&mut address, bytes)),
-            }
-        }?;
+        let out = &raw mut address;
+        if let Some(NativePool { handle, .. }) = self.native {
+            let allocate = context.api.cuMemAllocFromPoolAsync()?;
+            // SAFETY: `out` is writable, and the pool and the stream are live.
+            let call = move |_| unsafe { allocate(out, bytes, handle.0, stream) };
+            context.invoke_anywhere(stream, "cuMemAllocFromPoolAsync", call)?;
+        } else {
+            // SAFETY: `out` is writable.
+            unsafe { call!(context, cuMemAlloc(out, bytes)) }?;
+        }
         Ok(address)
     }
 
@@ -202,7 +199,7 @@ impl PoolCore {
                 let _ = meter.add(bytes, usize::MAX);
             }
         }
-        Ok(Lease { pool: Some(self.clone()), counted })
+        Ok(Lease { pool: self.clone(), counted })
     }
 }
 
@@ -254,7 +251,7 @@ impl Drop for PoolCore {
 impl Drop for Lease {
     #[inline]
     fn drop(&mut self) {
-        if let (Some(pool), 1..) = (&self.pool, self.counted) {
+        if let (pool, 1..) = (&self.pool, self.counted) {
             pool.meter.subtract(self.counted);
             pool.device_meter.iter().for_each(|meter| meter.subtract(self.counted));
         }

@@ -68,6 +68,24 @@ pub fn add(suite: &mut Suite) {
         };
         std::thread::spawn(on_fresh_thread).join().unwrap()
     });
+    suite.on_gpu("another_librarys_context_may_be_current", &[], |gpu| {
+        let gpu = gpu.clone();
+        let on_fresh_thread = move || {
+            let theirs = cudarc::driver::CudaContext::new_non_primary(0, 0)?;
+            let (stream, mixer, pool) = (gpu.stream()?, Mixer::new(&gpu)?, gpu.pool()?);
+            gpu.synchronize()?;
+            let before = pool.statistics()?.used;
+            let (source, mut target) = (stream.upload(&ramp(9))?, stream.zeros(9)?);
+            mixer.run(&stream, &source, &mut target, 0)?;
+            assert_eq!(stream.download(&target)?, ramp(9));
+            drop((source, target));
+            stream.synchronize()?;
+            assert_eq!(pool.statistics()?.used, before);
+            assert_eq!(cudarc::driver::result::ctx::get_current()?, Some(theirs.cu_ctx()));
+            Ok(())
+        };
+        std::thread::spawn(on_fresh_thread).join().unwrap()
+    });
     for version in ["12040", "13000"] {
         let name = format!("two_devices_on_one_thread_and_drops_on_another_{version}");
         suite.on_sim(&name, &[], &[("SIM_VERSION", version)], || {

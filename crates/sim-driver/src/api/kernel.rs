@@ -146,7 +146,7 @@ entries! {
         world, kernel: usize, x: u32, y: u32, z: u32, _tx: u32, _ty: u32, _tz: u32,
         shared: u32, stream: usize, values: *const u64,
     ) {
-        world.launch(kernel, [x, y, z], shared, stream, values)
+        world.in_context_of(stream, |world| world.launch(kernel, [x, y, z], shared, stream, values))
     }
 
     fn cuLaunchKernelEx(world, shape: &CUlaunchConfig, kernel: usize, values: *const u64) {

@@ -78,7 +78,7 @@ entries! {
     fn cuMemFree(world, address: u64) { world.free_blocking(address, is_device_memory) }
 
     fn cuMemAllocFromPoolAsync(world, address: &mut u64, len: usize, pool: usize, stream: usize) {
-        let id = world.uncaptured(stream)?;
+        let id = world.in_context_of(stream, |world| world.uncaptured(stream))?;
         *address = world.allocate_from(pool, len)?;
         let accesses = vec![Access { address: *address, len, write: true }];
         world.enqueue(id, Work::new("an allocation", accesses, false, |_, _| {}));
@@ -86,7 +86,7 @@ entries! {
     }
 
     fn cuMemFreeAsync(world, address: u64, stream: usize) {
-        let id = world.uncaptured(stream)?;
+        let id = world.in_context_of(stream, |world| world.uncaptured(stream))?;
         let accesses = vec![world.begin_free(address, is_device_memory)?];
         world.enqueue(id, Work::new("a free", accesses, false, move |world, _| world.remove_block(address)));
         world.blocks.entry(address).and_modify(|block| block.freed = true);
