@@ -67,20 +67,25 @@ pub fn wall<R>(work: impl FnOnce() -> Result<R>) -> Result<f64> {
     Ok(ms)
 }
 
-/// The medians of `N` contenders, which take turns so that drift affects them alike.
+/// The median of `runs` times from `run`, after one that is not counted.
+pub fn repeat(runs: usize, mut run: impl FnMut() -> Result<f64>) -> Result<f64> {
+    run()?;
+    Ok(median((0..runs).map(|_| run()).collect::<Result<_>>()?))
+}
+
+/// Two contenders' times, from the round in which their ratio is the median.
 ///
-/// `run` is given a contender's index, and returns its time. The first round is not counted.
-pub fn race<const N: usize>(
-    rounds: usize,
-    mut run: impl FnMut(usize) -> Result<f64>,
-) -> Result<[f64; N]> {
-    let mut samples = [const { Vec::new() }; N];
-    for round in 0..=rounds {
-        for turn in 0..N {
-            let contender = (round + turn) % N;
-            let ms = run(contender)?;
-            samples[contender].extend((round > 0).then_some(ms));
+/// They take turns to go first. A busy host changes speed from one moment to the next, which moves
+/// both times of a round alike. `run` is given a contender's index, and returns its time. The first
+/// round is not counted.
+pub fn race(rounds: usize, mut run: impl FnMut(usize) -> Result<f64>) -> Result<[f64; 2]> {
+    let mut pairs = vec![[0.0; 2]; rounds + 1];
+    for (round, pair) in pairs.iter_mut().enumerate() {
+        for contender in [round % 2, 1 - round % 2] {
+            pair[contender] = run(contender)?;
         }
     }
-    Ok(samples.map(median))
+    let counted = &mut pairs[1..];
+    counted.sort_by(|a, b| (a[0] / a[1]).total_cmp(&(b[0] / b[1])));
+    Ok(counted[rounds / 2])
 }

@@ -1,10 +1,16 @@
 //! Copies of plain vectors, beside cudarc's. Each run is one copy and a wait for the stream.
 
 use anyhow::{Result, ensure};
+use cudalane::Stream;
 use indicatif::BinaryBytes;
 
-use super::Bench;
-use super::timing::{race, wall};
+use super::timing::{repeat, wall};
+use super::{Bench, Measurement};
+
+/// A busy host changes speed between the peer's turn and ours. So the two take this many turns at
+/// the short copies, and the round with the median ratio counts.
+const ROUNDS: usize = 7;
+const LARGEST_REPEATED: usize = 4 << 20;
 
 #[derive(Clone, Copy, Debug)]
 enum Direction {
@@ -42,23 +48,44 @@ pub fn run(bench: &mut Bench) -> Result<()> {
     let mut cases = cases(bench.is_gpu());
     cases.retain(|case| bench.begin(&case.name));
     let Some(largest) = cases.iter().map(|case| case.bytes).max() else { return Ok(()) };
-    let arguments = cases.iter().map(|case| {
-        let Case { name, direction, bytes, runs } = case;
-        format!("{direction:?}:{bytes}:{runs}:{name}")
-    });
-    let mut peers = bench.run_peer("cudarc/peer", arguments)?;
-
-    let stream = bench.stream.clone();
     let mut pattern = vec![0u8; largest];
     fastrand::Rng::with_seed(1).fill(&mut pattern);
-    for Case { name, direction, bytes, runs } in cases {
-        bench.begin(&name);
-        let source = &pattern[..bytes];
-        let (mut device, mut host) = (stream.upload(source)?, vec![1u8; bytes]);
+
+    let mut rounds = vec![Vec::new(); cases.len()];
+    for round in 0..ROUNDS {
+        let is_due = |case: &Case| round == 0 || case.bytes <= LARGEST_REPEATED;
+        let arguments = cases.iter().filter(|case| is_due(case)).map(|case| {
+            let Case { name, direction, bytes, runs } = case;
+            format!("{direction:?}:{bytes}:{runs}:{name}")
+        });
+        let mut peers = bench.run_peer("cudarc/peer", arguments)?;
+        let alone = peers.is_empty();
+        for (case, rounds) in cases.iter().zip(&mut rounds).filter(|(case, _)| is_due(case)) {
+            bench.begin(&case.name);
+            let ms = case.time(&bench.stream, &pattern[..case.bytes])?;
+            rounds.push((ms, peers.remove(&case.name).unwrap_or_default()));
+        }
+        if alone {
+            break;
+        }
+    }
+    for (case, mut rounds) in cases.iter().zip(rounds) {
+        let ratio =
+            |(ms, peers): &(f64, Vec<Measurement>)| peers.first().map_or(1.0, |peer| peer.ms / ms);
+        rounds.sort_by(|a, b| ratio(a).total_cmp(&ratio(b)));
+        let (ms, peers) = &rounds[rounds.len() / 2];
+        bench.record(&case.name, *ms, None, peers)?;
+    }
+    Ok(())
+}
+
+impl Case {
+    fn time(&self, stream: &Stream, source: &[u8]) -> Result<f64> {
+        let (mut device, mut host) = (stream.upload(source)?, vec![1u8; source.len()]);
         stream.download_into(&device, &mut host)?;
-        ensure!(host == source, "{name}: the result is wrong");
-        let [ms] = race(runs, |_| {
-            wall(|| match direction {
+        ensure!(host == source, "{}: the result is wrong", self.name);
+        repeat(self.runs, || {
+            wall(|| match self.direction {
                 Direction::Upload => {
                     stream.upload_into(source, &mut device)?;
                     Ok(stream.synchronize().map(|()| Vec::new())?)
@@ -68,8 +95,6 @@ pub fn run(bench: &mut Bench) -> Result<()> {
                 }
                 Direction::DownloadToNew => Ok(stream.download(&device)?),
             })
-        })?;
-        bench.record(&name, ms, None, &peers.remove(&name).unwrap_or_default())?;
+        })
     }
-    Ok(())
 }

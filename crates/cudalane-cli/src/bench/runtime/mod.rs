@@ -11,7 +11,7 @@ use cudalane::{Buffer, Grid, Kernel, Stream, sys};
 
 use self::raw::Raw;
 pub use self::raw::with_context;
-use super::timing::{race, wall};
+use super::timing::{race, repeat, wall};
 use super::{Bench, Measurement};
 
 /// `sum[0] += a[0] + b[0]`, as PTX so that the suite needs only the driver.
@@ -32,7 +32,7 @@ const PTX: &str = "
   ret;
 }";
 
-const ROUNDS: usize = 31;
+const ROUNDS: usize = 101;
 /// Calls in a round. They fit in the driver's queue, so the host's cost is not hidden by waiting.
 const CALLS: usize = 250;
 const GRAPH_KERNELS: usize = 20;
@@ -45,7 +45,7 @@ pub fn run(bench: &mut Bench) -> Result<()> {
                 stream.download(&stream.zeros::<u8>(1 << 20)?)? == vec![0; 1 << 20],
                 "{case} is wrong"
             );
-            let [ms] = race(ROUNDS, |_| {
+            let ms = repeat(ROUNDS, || {
                 each_call(&stream, || Ok(stream.zeros::<u8>(1 << 20).map(drop)?))
             })?;
             bench.record(case, ms, None, &[])?;

@@ -35,28 +35,16 @@ pub fn with_context<R>(device: &Device, work: impl FnOnce() -> Result<R>) -> Res
 impl<'a> Raw<'a> {
     pub fn new(stream: &'a Stream, ptx: &str, kernel: &CStr) -> Result<Self> {
         let (api, ptx) = (cudalane::sys::driver()?, CString::new(ptx)?);
-        let (mut library, mut found, mut function, mut pool) =
-            (null_mut(), null_mut(), null_mut(), null_mut());
-        let id = stream.device().ordinal().unwrap_or(0) as i32;
-        let properties = CUmemPoolProps_st {
-            allocType: CU_MEM_ALLOCATION_TYPE_PINNED,
-            location: CUmemLocation { type_: CU_MEM_LOCATION_TYPE_DEVICE, id },
-            ..Default::default()
-        };
+        let (mut library, mut found, mut function) = (null_mut(), null_mut(), null_mut());
         // SAFETY: the strings are terminated, and each output is writable and then live.
         with_context(stream.device(), || unsafe {
             let (load, code) = (api.cuLibraryLoadData()?, ptx.as_ptr().cast());
             ok(load(&mut library, code, null_mut(), null_mut(), 0, null_mut(), null_mut(), 0))?;
             ok(api.cuLibraryGetKernel()?(&mut found, library, kernel.as_ptr()))?;
-            ok(api.cuKernelGetFunction()?(&mut function, found))?;
-            ok(api.cuMemPoolCreate()?(&mut pool, &properties))?;
-            let mut keep = u64::MAX;
-            ok(api.cuMemPoolSetAttribute()?(
-                pool,
-                CU_MEMPOOL_ATTR_RELEASE_THRESHOLD,
-                (&raw mut keep).cast(),
-            ))
+            ok(api.cuKernelGetFunction()?(&mut function, found))
         })?;
+        // The driver's time depends on what else a pool holds, so both contenders use the same one.
+        let pool = stream.device().pool()?.as_raw();
         Ok(Self { api, stream, handle: stream.as_raw(), function, pool })
     }
 
