@@ -68,6 +68,8 @@ pub fn write() -> Result<()> {
     for (kind, name, path) in build(&["test", "--no-run"])? {
         match (&*kind, path.extension().and_then(|extension| extension.to_str())) {
             ("test", None) => strip(&path, &stage.join("tests").join(name))?,
+            // Its unit tests include those that run every plan on a GPU.
+            ("lib", None) if name == "cudalane_ops" => strip(&path, &stage.join("tests/plans"))?,
             ("example", None) if !name.contains("resnet") => {
                 strip(&path, &stage.join("examples").join(name))?
             }

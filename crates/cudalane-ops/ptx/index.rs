@@ -18,6 +18,8 @@
     ("ntt-Goldilocks-4-256-3", include_str!("ntt-Goldilocks-4-256-3.ptx")),
     ("ntt-Prime64-4-256-3", include_str!("ntt-Prime64-4-256-3.ptx")),
     ("ntt-wide-Prime256-2-128-5-2", include_str!("ntt-wide-Prime256-2-128-5-2.ptx")),
+    ("conv-direct-0-1-1", include_str!("conv-direct-0-1-1.ptx")),
+    ("conv-direct-0-1-4", include_str!("conv-direct-0-1-4.ptx")),
     ("conv-direct-0-4-1", include_str!("conv-direct-0-4-1.ptx")),
     ("conv-direct-0-4-4", include_str!("conv-direct-0-4-4.ptx")),
     ("conv-direct-1-8-1", include_str!("conv-direct-1-8-1.ptx")),

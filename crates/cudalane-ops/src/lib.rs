@@ -13,6 +13,8 @@ mod float;
 mod gemm;
 mod kernels;
 pub mod ntt;
+#[cfg(test)]
+mod plan_check;
 
 pub use attention::Attention;
 pub use conv::{BatchNorm, Conv, ConvWeights, PreparedConv};

@@ -45,7 +45,7 @@ pub(super) fn run(
     stream: &Stream,
     shape: &Shape,
     family: Kernels,
-    [q, k, v]: [View<'_, f32>; 3],
+    inputs: [View<'_, f32>; 3],
     out: ViewMut<'_, f32>,
 ) -> Result<()> {
     let device = stream.device();
@@ -60,9 +60,21 @@ pub(super) fn run(
     let unit = tensor.map(Tensor::unit);
     let hopper = family.allows_hopper(OPERATION, device, &unit)?;
 
+    let plan = tensor.filter(|_| hopper).map_or(portable, Plan::Tensor);
+    follow(plan, stream, shape, processors, inputs, out)
+}
+
+fn follow(
+    plan: Plan,
+    stream: &Stream,
+    shape: &Shape,
+    processors: usize,
+    [q, k, v]: [View<'_, f32>; 3],
+    out: ViewMut<'_, f32>,
+) -> Result<()> {
     let problem = Problem::new(shape, [q.address(), k.address(), v.address(), out.address()]);
     let call = Call { stream, shape, problem: Value(problem), q, k, v };
-    match tensor.filter(|_| hopper).map_or(portable, Plan::Tensor) {
+    match plan {
         Plan::Direct => call.direct(out),
         Plan::Tiled { build, spans: 1, .. } => call.tiled(build, Spans::Whole, out),
         Plan::Tiled { build, spans, span_keys } => call.split(build, spans, span_keys, out),
@@ -201,5 +213,55 @@ impl Call<'_> {
         }
         let blocks = processors * Tiled::GENERAL.resident;
         self.tiled(Tiled::GENERAL, Spans::Redo(redo.view(), blocks), out)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use testkit::{Context, Outcome, Rng, gaussian};
+
+    use super::super::plan::DIRECT_KEYS;
+    use super::*;
+    use crate::Attention;
+    use crate::plan_check::{Expected, gpu};
+
+    #[test]
+    #[ignore = "needs a GPU"]
+    fn every_plan() -> Outcome {
+        let ((stream, hopper), rng) = (gpu()?, &mut Rng::with_seed(1));
+        // With scores as large as the last one's, the tensor cores hand rows on.
+        for (queries, keys, dimension, causal, size) in [
+            (100, 330, 40, false, 1.0),
+            (100, 330, 64, true, 1.0),
+            (100, 200, 101, true, 1.0),
+            (70, 140, 160, true, 1.0),
+            (70, 100, 256, true, 1.0),
+            (40, 50, 24, true, 1.0),
+            (70, 90, 64, false, 1e9),
+        ] {
+            let attention = Attention::new(1, 2, queries, keys, dimension);
+            let attention = attention.key_heads(1).causal(causal);
+            let [q, mut k, v] = [2 * queries, keys, keys].map(|n| gaussian(rng, n * dimension));
+            k.iter_mut().for_each(|key| *key *= size);
+            let upload = |on: &Stream| Ok([on.upload(&q)?, on.upload(&k)?, on.upload(&v)?]);
+            let expected = Expected::new(q.len(), |cpu, out| {
+                upload(cpu).and_then(|[q, k, v]| attention.run(cpu, &q, &k, &v, out))
+            })?;
+
+            let shape = Shape::check(&attention, [usize::MAX; 4])?.context("it is empty")?;
+            let builds = Tiled::ALL.into_iter().filter(|build| build.slabs * SLAB >= dimension);
+            let plans = builds
+                .flat_map(|build| [1, 3].map(|spans| Plan::split(&shape, build, spans)))
+                .chain((keys <= DIRECT_KEYS).then_some(Plan::Direct))
+                .chain(Plan::tensor(&shape).filter(|_| hopper).map(Plan::Tensor));
+            let inputs = upload(&stream)?;
+            for plan in plans {
+                let inputs = inputs.each_ref().map(|input| input.view());
+                expected
+                    .check(&stream, |out| follow(plan, &stream, &shape, 1, inputs, out))
+                    .with_context(|| format!("{attention:?}, {plan:?}"))?;
+            }
+        }
+        Ok(())
     }
 }

@@ -7,7 +7,7 @@ use super::shape::Shape;
 use super::variants::{DIRECT_THREADS, SLAB, Tensor, Tiled, direct_lanes};
 
 /// `direct.cu` sums in one level, which is accurate for short runs only.
-const DIRECT_KEYS: usize = 64;
+pub(super) const DIRECT_KEYS: usize = 64;
 /// The most blocks along a grid's first axis.
 pub(super) const MAX_BLOCKS: usize = i32::MAX as usize;
 /// Split the keys to give each multiprocessor about this many blocks.

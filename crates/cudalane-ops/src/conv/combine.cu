@@ -1,4 +1,4 @@
-// Adds up the slices that tiled.cu wrote, in order, and finishes them. A thread makes one output.
+// Adds up the slices of a portable kernel, in order, and finishes them. A thread makes one output.
 
 #include "output.cuh"
 

@@ -7,7 +7,10 @@
 // With SLIDING, a strip runs down one column, in rows that lie `dilation` apart, and the filter's
 // rows are taken `stride` apart. Then the next filter row needs the same inputs moved up by one, so
 // they slide through registers, and each filter row costs one load. Without it, a strip is spread
-// over the whole plane and loads every input, which suits planes of few rows.
+// over the whole plane and loads every input, which suits planes of few rows. A strip of one
+// position is for small outputs, whose time is latency: it loads a burst of taps at once.
+//
+// The grid's rows may cut the depth into slices, which combine.cu adds up. `affine` is then null.
 
 #include "output.cuh"
 
@@ -16,6 +19,9 @@ constexpr int LENGTH = STRIP_LENGTH;
 constexpr int CHANNELS = STRIP_CHANNELS;
 // Rounding error grows with the length of a sum, so a new one starts after this much depth.
 constexpr int RUN = 256;
+constexpr int BURST = 8;
+// Room for this many blocks leaves the registers that keep a thread's loads in flight together.
+constexpr int FEWEST_BLOCKS = CHANNELS == 1 ? (SLIDING ? 9 : 5) : (LENGTH == 4 ? 3 : 4);
 
 // The digits of a thread's index. A strip's positions lie `spacing` apart, and so that many strips
 // interleave to make a band.
@@ -25,6 +31,8 @@ struct Strips {
   Divisor channel_sets;
   Divisor groups;
   i64 count;
+  // With SLIDING, a whole number of input channels.
+  i64 slice_depth;
 };
 
 struct Strip {
@@ -32,6 +40,9 @@ struct Strip {
   int group;
   i64 position;
   i64 spacing;
+  // The slice of the depth.
+  int begin;
+  int end;
   const float* filters[CHANNELS];
 
   // A strip that overhangs the plane repeats its last position.
@@ -100,14 +111,15 @@ __device__ __forceinline__ Sums sliding_sums(const float* input, const Strip& st
                                              const Problem& problem) {
   const Window window = strip.window(0, problem);
   const float* top = input + window.offset - static_cast<i64>(window.y) * problem.x.input;
+  top += tap_of(strip.begin, problem).offset;
   Sums totals;
   // The first depth of the current input channel, and the column within its filter.
-  int depth = 0, across = 0;
+  int depth = strip.begin, across = 0;
 #pragma unroll 1
-  while (depth < problem.depth) {
+  while (depth < strip.end) {
     Sums sums;
 #pragma unroll 1
-    for (int run = 0; run < RUN && depth < problem.depth; run += problem.y.filter) {
+    for (int run = 0; run < RUN && depth < strip.end; run += problem.y.filter) {
       const int x = across * problem.x.dilation;
       const u32 height = problem.x.holds(window.x + x) ? problem.y.input : 0;
       const Column column{top + x, height, static_cast<u32>(problem.x.input)};
@@ -130,9 +142,9 @@ __device__ __forceinline__ Sums spread_sums(const float* input, const Strip& str
   for (int i = 0; i < LENGTH; ++i) windows[i] = strip.window(i, problem);
   Sums totals;
 #pragma unroll 1
-  for (int first = 0; first < problem.depth; first += RUN) {
+  for (int first = strip.begin; first < strip.end; first += RUN) {
     Sums sums;
-    const int end = min(first + RUN, problem.depth);
+    const int end = min(first + RUN, strip.end);
     // Each turn finishes a row of the filter.
 #pragma unroll 1
     for (int depth = first; depth < end;) {
@@ -151,7 +163,39 @@ __device__ __forceinline__ Sums spread_sums(const float* input, const Strip& str
   return totals;
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS)
+__device__ __forceinline__ Sums burst_sums(const float* input, const Strip& strip,
+                                           const Problem& problem) {
+  const Window window = strip.window(0, problem);
+  Sums totals;
+#pragma unroll 1
+  for (int first = strip.begin; first < strip.end; first += RUN) {
+    Sums sums;
+    const int end = min(first + RUN, strip.end);
+#pragma unroll 1
+    for (int depth = first; depth < end; depth += BURST) {
+      float inputs[BURST], weights[BURST][CHANNELS];
+#pragma unroll
+      for (int i = 0; i < BURST; ++i) {
+        // A burst that overhangs the depth reads the last tap again, and drops it.
+        const int at = min(depth + i, end - 1);
+        inputs[i] = sample(input, window, tap_of(at, problem), problem);
+#pragma unroll
+        for (int c = 0; c < CHANNELS; ++c) weights[i][c] = strip.filters[c][at];
+      }
+#pragma unroll
+      for (int i = 0; i < BURST; ++i) {
+#pragma unroll
+        for (int c = 0; c < CHANNELS; ++c) {
+          if (depth + i < end) sums.at[c][0] = fmaf(inputs[i], weights[i][c], sums.at[c][0]);
+        }
+      }
+    }
+    totals.add(sums);
+  }
+  return totals;
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS, FEWEST_BLOCKS)
     conv_direct(const float* input, const float* filters, const float2* affine,
                 const float* residual, float* values, u32 relu, const Problem problem,
                 const Strips strips) {
@@ -168,23 +212,29 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   const i64 first_plane = index * problem.outputs + first_channel;
   strip.group = strips.groups.take(index);
   strip.image = index;
+  const int slice_depth = strips.slice_depth;
+  strip.begin = blockIdx.y * slice_depth;
+  strip.end = strip.begin + min(problem.depth - strip.begin, slice_depth);
   const int first_filter = strip.group * problem.outputs + first_channel;
+  float2 lines[CHANNELS];
 #pragma unroll
   for (int c = 0; c < CHANNELS; ++c) {
     const int filter = first_filter + min(c, channels - 1);
     strip.filters[c] = filters + static_cast<i64>(filter) * problem.depth;
+    lines[c] = affine ? affine[filter] : make_float2(1.0f, 0.0f);
   }
 
-  const Sums sums =
-      SLIDING ? sliding_sums(input, strip, problem) : spread_sums(input, strip, problem);
+  const Sums sums = SLIDING       ? sliding_sums(input, strip, problem)
+                    : LENGTH == 1 ? burst_sums(input, strip, problem)
+                                  : spread_sums(input, strip, problem);
 
+  values += blockIdx.y * problem.pixels * problem.groups * problem.outputs;
   const Output output{values, residual, relu != 0};
   const i64 plane = problem.output_plane.value;
   const int length = strips.spacing.divide(plane - strip.position + strip.spacing - 1);
 #pragma unroll
   for (int c = 0; c < CHANNELS; ++c) {
     if (c >= channels) break;
-    const float2 line = affine[first_filter + c];
     const i64 offset = (first_plane + c) * plane + strip.position;
     float added[LENGTH] = {};
     if (residual) {
@@ -195,7 +245,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     }
 #pragma unroll
     for (int i = 0; i < LENGTH; ++i) {
-      const float value = output.finish(sums.at[c][i], line, added[i]);
+      const float value = output.finish(sums.at[c][i], lines[c], added[i]);
       if (i < length) values[offset + i * strip.spacing] = value;
     }
   }

@@ -9,6 +9,7 @@ mod direct;
 mod plan;
 mod problem;
 mod shape;
+mod slices;
 mod tensor;
 mod tiled;
 mod weights;
@@ -259,5 +260,8 @@ impl<T: Float> PreparedConv<T> {
 
 /// Every compilation that a convolution can need.
 pub(crate) fn units() -> impl Iterator<Item = &'static Unit> {
-    direct::units().chain(tiled::units()).chain(tensor::units()).chain([&weights::FOLD])
+    direct::units()
+        .chain(tiled::units())
+        .chain(tensor::units())
+        .chain([&slices::UNIT, &weights::FOLD])
 }

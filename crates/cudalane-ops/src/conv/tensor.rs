@@ -4,7 +4,7 @@ use std::sync::LazyLock;
 
 use cudalane::{Buffer, Grid, Result, Stream, Value, View};
 
-use super::plan::{Call, Estimate, fastest};
+use super::plan::{Call, Estimate};
 use super::problem::{DEPTH_STEP, Problem, Tiling};
 use super::shape::{Axis, Bank, LIMIT, OPERATION, Shape};
 use crate::Kernels;
@@ -131,15 +131,16 @@ fn counts_fit(shape: &Shape) -> bool {
     reach < LIMIT && shape.pixels() <= LIMIT && tiles * shape.bank.depth.div_ceil(SLAB) <= LIMIT
 }
 
+#[derive(Debug)]
 pub(super) struct Plan {
     variant: usize,
     tiling: Tiling,
 }
 
 /// For filters that [`pack`] accepted.
-pub(super) fn estimate(shape: &Shape, processors: usize) -> Option<Estimate<Plan>> {
+pub(super) fn estimates(shape: &Shape, processors: usize) -> impl Iterator<Item = Estimate<Plan>> {
     let choices = (0..VARIANTS.len()).flat_map(|v| [1, 2, 4, 8].map(|slices| (v, slices)));
-    fastest(choices.filter(|_| counts_fit(shape)).flat_map(|(index, slices)| {
+    choices.filter(|_| counts_fit(shape)).flat_map(move |(index, slices)| {
         let variant = &VARIANTS[index];
         let tile = [variant.warpgroups * WARPGROUP_PIXELS, variant.channels];
         let whole = Tiling::new(shape, tile, slices);
@@ -159,7 +160,7 @@ pub(super) fn estimate(shape: &Shape, processors: usize) -> Option<Estimate<Plan
             let microseconds = tiling.tiles().div_ceil(resident) as f64 * wave_cost;
             Estimate { plan: Plan { variant: index, tiling }, microseconds }
         })
-    }))
+    })
 }
 
 impl Plan {
@@ -182,7 +183,7 @@ impl Plan {
         let (problem, tiling) = (Value(Problem::new(&shape)), Value(self.tiling.argument()));
         let arguments =
             (input, filters, packed, affine, residual, output, u32::from(relu), problem, tiling);
-        // SAFETY: the buffers have the problem's sizes, and `estimate` checked the kernel's limits.
+        // SAFETY: the buffers have the problem's sizes, and `estimates` checked the kernel's limits.
         unsafe { stream.launch(&kernel, grid, arguments) }
     }
 }

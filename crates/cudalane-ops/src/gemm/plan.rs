@@ -64,6 +64,17 @@ enum Method {
     Scale,
 }
 
+impl Method {
+    fn run(self, call: Call, resources: Resources) -> Result<()> {
+        match self {
+            Self::Tensor(tile) => tile.run(call, resources),
+            Self::Tiled(tile, cut) => cut.run(call, resources, |call| tile.run(call, cut)),
+            Self::Direct(spread, cut) => cut.run(call, resources, |call| spread.run(call, cut)),
+            Self::Scale => slices::reduce(call, resources, None, 0),
+        }
+    }
+}
+
 pub(super) fn run(call: Call, kernels: Kernels) -> Result<()> {
     let device = call.stream.device();
     // Whether the Hopper kernels would load is left until a product wants them.
@@ -84,14 +95,7 @@ fn run_in_parts(mut call: Call, kernels: Kernels, resources: Resources) -> Resul
                 return run_in_parts(call, Kernels::Portable, resources);
             }
             Method::Tensor(tile) if !tile.fits(&problem, resources) => {}
-            Method::Tensor(tile) => return tile.run(call, resources),
-            Method::Tiled(tile, cut) => {
-                return cut.run(call, resources, |call| tile.run(call, cut));
-            }
-            Method::Direct(spread, cut) => {
-                return cut.run(call, resources, |call| spread.run(call, cut));
-            }
-            Method::Scale => return slices::reduce(call, resources, None, 0),
+            method => return method.run(call, resources),
         }
     }
     let (first, second, [in_a, in_b, in_c]) = problem.halves();
@@ -102,11 +106,20 @@ fn run_in_parts(mut call: Call, kernels: Kernels, resources: Resources) -> Resul
 
 fn choose(problem: &Problem, kernels: Kernels, resources: Resources) -> Method {
     let mut best = (f64::INFINITY, Method::Scale);
-    let mut consider = |estimate: f64, method| {
+    propose(problem, kernels, resources, |estimate, method| {
         if estimate < best.0 {
             best = (estimate, method);
         }
-    };
+    });
+    best.1
+}
+
+fn propose(
+    problem: &Problem,
+    kernels: Kernels,
+    resources: Resources,
+    mut consider: impl FnMut(f64, Method),
+) {
     let tensor_serves = kernels != Kernels::Portable && tensor::DEPTHS.contains(&problem.depth);
     if tensor_serves {
         for tile in tensor::TILES.iter() {
@@ -125,21 +138,22 @@ fn choose(problem: &Problem, kernels: Kernels, resources: Resources) -> Method {
             }
         }
     }
-    best.1
 }
 
 #[cfg(test)]
 mod tests {
     use std::collections::BTreeSet;
 
+    use testkit::{Context, Outcome, Rng, gaussian};
+
     use super::*;
     use crate::Gemm;
+    use crate::plan_check::{Expected, gpu};
 
     include!("../../tests/gemm/shapes.rs");
 
-    fn variant(gemm: Gemm, kernels: Kernels) -> String {
-        let problem = gemm.problem([usize::MAX; 3]).unwrap();
-        match choose(&problem, kernels, Resources::new(&problem, 132)) {
+    fn variant(method: Method) -> String {
+        match method {
             Method::Tensor(tile) => format!("tensor {tile:p}"),
             Method::Tiled(tile, cut) => format!("tiled {tile:p}, sliced: {}", cut.count > 1),
             Method::Direct(spread, cut) => format!("{}, sliced: {}", spread.entry(), cut.count > 1),
@@ -147,15 +161,61 @@ mod tests {
         }
     }
 
+    /// The portable tiles and the three direct kernels, each whole and sliced.
+    fn portable_variants() -> usize {
+        2 * (tiled::TILES.len() + 3)
+    }
+
     #[test]
     fn the_conformance_shapes_reach_every_variant_on_an_h100() {
         let mut reached = BTreeSet::new();
         for &[m, n, k, batches] in SHAPES {
             for kernels in [Kernels::Portable, Kernels::Hopper] {
-                reached.insert(variant(Gemm::new(m, n, k).batches(batches), kernels));
+                let problem = Gemm::new(m, n, k).batches(batches).problem([usize::MAX; 3]).unwrap();
+                reached.insert(variant(choose(&problem, kernels, Resources::new(&problem, 132))));
             }
         }
-        let sliceable = tiled::TILES.len() + 3;
-        assert_eq!(reached.len(), tensor::TILES.len() + 2 * sliceable + 1, "{reached:#?}");
+        assert_eq!(reached.len(), tensor::TILES.len() + portable_variants() + 1, "{reached:#?}");
+    }
+
+    #[test]
+    #[ignore = "needs a GPU"]
+    fn every_plan() -> Outcome {
+        let ((stream, hopper), rng) = (gpu()?, &mut Rng::with_seed(1));
+        let kernels = if hopper { Kernels::Auto } else { Kernels::Portable };
+        let mut reached = BTreeSet::new();
+        // The long ones are split by clusters, and the last in several pieces.
+        for ([m, n, k], flip) in [
+            ([130, 140, 300], false),
+            ([68, 36, 132], true),
+            ([5, 9, 600], false),
+            ([2, 20, 1300], true),
+            ([1, 40, 4500], false),
+        ] {
+            let (mut a, mut b) = (gaussian(rng, m * k), gaussian(rng, k * n));
+            if flip {
+                // An outlier that only meets zeros, for which the tensor cores hand tiles on.
+                a[0] = 1e12;
+                b.iter_mut().step_by(k).for_each(|value| *value = 0.0);
+            }
+            let gemm = Gemm::new(m, n, k).transpose_a(flip).transpose_b(flip);
+            let expected = Expected::new(m * n, |cpu, c| {
+                gemm.run(cpu, &cpu.upload(&a)?, &cpu.upload(&b)?, c)
+            })?;
+            let (a, b) = (stream.upload(&a)?, stream.upload(&b)?);
+            let problem = gemm.problem([usize::MAX; 3])?;
+            let (resources, mut methods) = (Resources::new(&problem, 2), Vec::new());
+            propose(&problem, kernels, resources, |_, method| methods.push(method));
+            for method in methods {
+                let (stream, a, b) = (&stream, a.view(), b.view());
+                expected
+                    .check(stream, |c| method.run(Call { stream, problem, a, b, c }, resources))
+                    .with_context(|| format!("{m} × {n} × {k}, {}", variant(method)))?;
+                reached.insert(variant(method));
+            }
+        }
+        let tensors = usize::from(hopper) * tensor::TILES.len();
+        assert_eq!(reached.len(), tensors + portable_variants(), "{reached:#?}");
+        Ok(())
     }
 }

@@ -39,6 +39,7 @@ pub fn large_layers(target: &Target) -> Outcome {
         Case::new([8, 96, 56, 56], 96, [5, 5]).grouped(96).strided(2),
         Case::new([16, 64, 1, 2000], 64, [1, 31]).grouped(64),
         Case::new([16, 64, 1, 2000], 64, [1, 5]).grouped(16),
+        Case::new([3, 601, 40, 40], 1, [7, 7]),
     ];
     check_all(target, 1, cases.map(Case::fused))
 }
