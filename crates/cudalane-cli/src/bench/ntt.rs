@@ -77,7 +77,8 @@ pub fn run(bench: &mut Bench) -> Result<()> {
     })
 }
 
-/// Seeded small, short and oddly batched transforms, and one with ten times `run`'s most elements.
+/// Seeded odd batches, a lone transform of each short length, and a batch with ten times `run`'s
+/// most elements.
 pub fn run_shapes(bench: &mut Bench) -> Result<()> {
     let (count, most_bits, largest) = if bench.is_gpu() { (30, 23, 26) } else { (6, 16, 17) };
     let mut rng = Rng::with_seed(1);
@@ -89,9 +90,10 @@ pub fn run_shapes(bench: &mut Bench) -> Result<()> {
             let batch = rng.usize(1..=most);
             Case { batch, interleaved: batch > 1 && rng.bool(), ..case }
         };
+        let lone = (1..=count.min(16)).map(|log_len| Case::new(log_len, true));
         let log_len = two_adicity.min(largest);
         let large = Case { batch: 10 << (largest - log_len), ..Case::new(log_len, true) };
-        (0..count).map(draw).chain([large]).collect()
+        (0..count).map(draw).chain(lone).chain([large]).collect()
     })
 }
 

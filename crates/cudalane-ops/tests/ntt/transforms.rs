@@ -47,8 +47,9 @@ fn members<E: Element>(
 
 fn batches<E: Element>(device: &Device, reference: &Reference<E>, most_bits: u32) -> Outcome {
     let (stream, rng) = (device.stream()?, &mut Rng::with_seed(2));
-    for (bits, count) in [(0, 7), (1, 1500), (3, 260), (6, 37), (7, 64), (9, 20), (11, 3), (13, 2)]
-    {
+    // On a GPU, up to 32 short transforms take another kernel than more of them do.
+    let many = [(1, 1500), (2, 33), (3, 260), (4, 33), (5, 35), (6, 37), (7, 64), (8, 33), (9, 33)];
+    for (bits, count) in many.into_iter().chain([(0, 7), (4, 32), (8, 5), (11, 3), (13, 2)]) {
         let (len, shift) = (1 << most_bits.min(bits), reference.draw_shift(rng));
         let plan = Ntt::new(&stream, &reference.field, len)?.with_shift(shift)?;
         let [x, y, _] = members(rng, count, |rng| {

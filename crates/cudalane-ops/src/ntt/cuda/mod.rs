@@ -1,12 +1,14 @@
 //! Runs a task on a GPU, or plans it in a dry run.
 //!
 //! `schedule` cuts the stages into passes. `tile` and `shared` lay each pass out as a `pass::Pass`,
-//! which drives the one kernel that each `variant` has for each direction.
+//! which drives the one kernel that each `variant` has for each direction. A few `short`
+//! transforms take a kernel of their own.
 
 mod modulus;
 mod pass;
 mod schedule;
 mod shared;
+mod short;
 mod tile;
 mod variant;
 
@@ -39,6 +41,7 @@ pub(super) struct Gpu<E: Element> {
     multiprocessors: u32,
     constants: Constants,
     kernels: [Kernel; 2],
+    short: Kernel,
     reversal: Kernel,
     roots: [Buffer<E::Twiddle>; 2],
     low_root_bits: u32,
@@ -60,6 +63,7 @@ impl<E: Element> Gpu<E> {
             multiprocessors: device.attribute(Attribute::MULTIPROCESSOR_COUNT)?,
             constants,
             kernels: [load("ntt_forward")?, load("ntt_inverse")?],
+            short: load("ntt_short")?,
             reversal: load("ntt_reverse")?,
             roots: [stream.upload(&forward.tables)?, stream.upload(&inverse.tables)?],
             low_root_bits: forward.low_bits,
@@ -77,6 +81,16 @@ impl<E: Element> Gpu<E> {
         input: Option<View<'_, E>>,
         mut output: ViewMut<'_, E>,
     ) -> Result<()> {
+        if let Some((short, grid)) = short::lay_out(&task, self.variant) {
+            let (roots, constants) =
+                (&self.roots[usize::from(task.inverse)], Value(self.constants));
+            let powers = powers(&shifts.stages[..task.log_len as usize]);
+            let arguments =
+                (input, output, roots, Value(short), constants, powers, Value(shifts.scale));
+            // SAFETY: the kernel addresses only the task's elements, and roots in the low table,
+            // which is whole at these lengths. It waits for the previous kernel.
+            return unsafe { stream.launch(&self.short, grid, arguments) };
+        }
         let launch = |pass: &Launch, source: Option<View<'_, E>>, destination: ViewMut<'_, E>| {
             self.launch(stream, &task, shifts, pass, source, destination)
         };
@@ -127,22 +141,14 @@ impl<E: Element> Gpu<E> {
         let Launch { mut pass, blocks, threads, shared_bytes } = *launch;
         pass.low_root_bits = self.low_root_bits;
         let (first_stage, stages) = (pass.bits[PREFIX] as usize, pass.bits[ROW] as usize);
-        let mut powers = [E::zeroed(); MAX_STAGES as usize];
-        powers[..stages].copy_from_slice(&shifts.stages[first_stage..][..stages]);
+        let powers = powers(&shifts.stages[first_stage..][..stages]);
 
         let direction = usize::from(task.inverse);
         let grid =
             Grid::new(blocks, threads).shared_memory(shared_bytes as usize).overlap_previous(true);
         let (roots, constants) = (&self.roots[direction], Value(self.constants));
-        let arguments = (
-            source,
-            destination,
-            roots,
-            Value(pass),
-            constants,
-            Value(powers),
-            Value(shifts.scale),
-        );
+        let arguments =
+            (source, destination, roots, Value(pass), constants, powers, Value(shifts.scale));
         // SAFETY: the pass addresses only the task's elements, whose counts the buffers have, and
         // roots for a length no greater than the tables'. The kernel waits for the previous one.
         unsafe { stream.launch(&self.kernels[direction], grid, arguments) }
@@ -153,6 +159,13 @@ impl<E: Element> Gpu<E> {
         // SAFETY: the kernel stays within `len` elements, which are whole matrices of this shape.
         unsafe { stream.launch(&self.reversal, grid, (data, len, task.width(), task.log_len)) }
     }
+}
+
+/// `Shifts` in `butterfly.cuh`, for a kernel that runs these `stages`.
+fn powers<E: Element>(stages: &[E]) -> Value<[E; MAX_STAGES as usize]> {
+    let mut powers = [E::zeroed(); MAX_STAGES as usize];
+    powers[..stages.len()].copy_from_slice(stages);
+    Value(powers)
 }
 
 /// Uninitialised memory, unless it is over `limit` bytes or does not fit.

@@ -21,6 +21,8 @@ pub(super) struct Variant {
     pub(super) strided_stages: [u32; 2],
     /// The same for a pass whose tiles need no more than one column to coalesce.
     pub(super) contiguous_stages: [u32; 2],
+    /// The longest transform that `short.cuh` takes has 2 to this power of elements.
+    pub(super) most_short_bits: u32,
     /// Of the largest blocks, on one multiprocessor. This sets a thread's registers.
     resident_blocks: u32,
 }
@@ -34,6 +36,7 @@ pub(super) const NARROW: Variant = Variant {
     most_tile_bits: 13,
     strided_stages: [8, 10],
     contiguous_stages: [10, 13],
+    most_short_bits: 10,
     resident_blocks: 4,
 };
 
@@ -46,6 +49,7 @@ pub(super) const MEDIUM: Variant = Variant {
     most_tile_bits: 12,
     strided_stages: [8, 9],
     contiguous_stages: [8, 12],
+    most_short_bits: 10,
     resident_blocks: 3,
 };
 
@@ -58,6 +62,7 @@ pub(super) const WIDE: Variant = Variant {
     most_tile_bits: 9,
     strided_stages: [6, 6],
     contiguous_stages: [6, 8],
+    most_short_bits: 9,
     resident_blocks: 5,
 };
 
@@ -68,10 +73,12 @@ impl Variant {
     fn unit(&self, name: &'static str, field: &str) -> Unit {
         let files = files![
             "../kernels/ntt.cu",
+            "../kernels/butterfly.cuh",
             "../kernels/carry.cuh",
             "../kernels/fields.cuh",
             "../kernels/pass.cuh",
             "../kernels/rows.cuh",
+            "../kernels/short.cuh",
             "../../cuda/base.cuh",
         ];
         Unit::portable(name, files)
@@ -79,6 +86,7 @@ impl Variant {
             .define("LOG_POINTS", self.log_points)
             .define("MAX_THREADS", 1 << (self.most_tile_bits - self.log_points))
             .define("MIN_BLOCKS", self.resident_blocks)
+            .define("MOST_SHORT_THREADS", 1 << self.most_short_bits)
     }
 }
 

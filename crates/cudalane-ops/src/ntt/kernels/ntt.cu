@@ -14,31 +14,11 @@
 //   4. stores it from registers, bit-reversing the positions if the destination asks for that.
 // The host shapes the tile and seats the threads so that accesses coalesce, in cuda/tile.rs.
 //
-// Defines: FIELD, a struct of fields.cuh; TRIMS, for Prime256; LOG_POINTS; MAX_THREADS; MIN_BLOCKS.
+// Defines: FIELD, a struct of fields.cuh; TRIMS, for Prime256; LOG_POINTS; MAX_THREADS; MIN_BLOCKS;
+// and MOST_SHORT_THREADS.
 
-#include "fields.cuh"
-#include "pass.cuh"
-#include "rows.cuh"
-
-using Field = FIELD;
-using Element = Field::Element;
-using Twiddle = Field::Twiddle;
-
-// Wide elements move in two pieces, which shared memory keeps in separate planes. In global memory
-// they are only sure to be aligned as their limbs are.
-constexpr bool WIDE = sizeof(Element) > VECTOR_BYTES;
-using Piece = Access<sizeof(Element)>::Type;
-using Limb = Access<WIDE ? 8 : sizeof(Element)>::Type;
-
-struct Shifts {
-  Element stages[MAX_STAGES];  // S[L] for the pass's stages, in Montgomery form
-};
-
-extern __shared__ uint4 shared_vectors[];
-
-__device__ __forceinline__ char* shared_at(u32 offset) {
-  return reinterpret_cast<char*>(shared_vectors) + offset;
-}
+#include "butterfly.cuh"
+#include "short.cuh"
 
 // Stage l of the pass needs the twiddles factors[l] * W[b], for each b below 2^l.
 __device__ __forceinline__ Element* factors_of(const Pass& pass, u32 prefix) {
@@ -115,16 +95,7 @@ __device__ __forceinline__ void run_stages(Element (&x)[POINTS], u32 stages, con
 #pragma unroll
       for (int i = 0; i < AT_ONCE * SPAN; ++i) {
         const int top = (block + i / SPAN) * 2 * SPAN + i % SPAN;
-        const Element a = x[top], b = x[top + SPAN];
-        if (INVERSE) {
-          const Element difference = field.difference(a, b);
-          x[top] = field.add(a, b);
-          x[top + SPAN] = field.mul(difference, w[i / SPAN]);
-        } else {
-          const Element product = field.mul(b, w[i / SPAN]);
-          x[top + SPAN] = field.sub_product(a, product);
-          x[top] = field.add_product(a, product);
-        }
+        butterfly<INVERSE>(x[top], x[top + SPAN], w[i / SPAN], field);
       }
     }
   }
