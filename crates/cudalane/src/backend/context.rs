@@ -221,8 +221,8 @@ impl Context {
     }
 
     /// Like [`invoke_on`](Self::invoke_on), for the functions that take their context from the
-    /// stream even if another is current: launching a kernel's handle, and allocating and freeing in stream order.
-    /// It saves asking which context that is. `call` is told whether this one was made current.
+    /// stream even if another is current: launching a kernel's handle, and allocating and freeing in
+    /// stream order. It saves asking which is current. `call` is told whether this one was bound.
     #[inline(always)]
     pub fn invoke_anywhere(
         &self,
