@@ -23,3 +23,18 @@ pub fn compile(architectures: &[String]) -> Result<()> {
     println!("{} units build ({:.0?})", builds.len(), start.elapsed());
     Ok(())
 }
+
+/// Shows what each unit whose id starts with `prefix` costs a first call, CI and the crate.
+pub fn measure(prefix: &str) -> Result<()> {
+    for (id, source, oldest) in cudalane_ops::shipped_sources() {
+        if id.starts_with(prefix) {
+            let start = std::time::Instant::now();
+            let ptx = source.compile_for(oldest).with_context(|| id.clone())?;
+            let (to_ptx, bytes) = (start.elapsed(), crate::ptx::compress(&ptx)?.len());
+            source.compile_for("sm_90a").with_context(|| id.clone())?;
+            let to_cubin = start.elapsed() - to_ptx;
+            println!("{id}: PTX {to_ptx:.1?}, {bytes} bytes compressed; cubin {to_cubin:.1?}");
+        }
+    }
+    Ok(())
+}

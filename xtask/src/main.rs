@@ -34,6 +34,11 @@ enum Task {
         /// Such as sm_80. By default, each kernel is compiled for the newest that it serves
         architectures: Vec<String>,
     },
+    /// Compile some kernels to PTX and to machine code, and print the time and size of each
+    Try {
+        /// How their units' ids start
+        prefix: String,
+    },
     /// Regenerate the PTX that ships in the crates. CUDALANE_NVRTC has to name NVRTC 12.0
     Ptx {
         /// Change nothing, and fail if any is stale
@@ -57,6 +62,7 @@ fn main() -> anyhow::Result<()> {
     match Task::parse() {
         Task::GpuBundle => bundle::write(),
         Task::Kernels { architectures } => kernels::compile(&architectures),
+        Task::Try { prefix } => kernels::measure(&prefix),
         Task::Chart { reports } => chart::draw(&reports),
         Task::Fit { only } => fit::run(&only),
         Task::Ptx { check } => ptx::generate(check),

@@ -13,6 +13,8 @@ use rayon::prelude::*;
 
 /// What NVRTC 12.0 writes, and so what every 12.x driver reads.
 const PTX_VERSION: &str = ".version 8.0";
+/// How the ids of the units behind the `field` feature start.
+const FIELD_PREFIXES: &[&str] = &["ntt", "field", "poseidon2", "merkle"];
 /// A packaged crate has to stay under 10 MB.
 const MOST_BYTES: u64 = 8 << 20;
 
@@ -49,9 +51,13 @@ fn write(path: &Path, text: &str) -> io::Result<()> {
     if !is_compressed(path) {
         return fs::write(path, text);
     }
+    fs::write(path, compress(text.as_bytes())?)
+}
+
+pub fn compress(text: &[u8]) -> io::Result<Vec<u8>> {
     let mut bytes = Vec::new();
-    GzEncoder::new(text.as_bytes(), Compression::best()).read_to_end(&mut bytes)?;
-    fs::write(path, bytes)
+    GzEncoder::new(text, Compression::best()).read_to_end(&mut bytes)?;
+    Ok(bytes)
 }
 
 pub fn generate(check: bool) -> Result<()> {
@@ -64,7 +70,8 @@ pub fn generate(check: bool) -> Result<()> {
     let mut files = compiled.collect::<Result<BTreeMap<PathBuf, String>>>()?;
 
     let entries = sources.iter().map(|(id, ..)| {
-        let feature = if id.starts_with("ntt") { "field" } else { "float" };
+        let is_field = FIELD_PREFIXES.iter().any(|prefix| id.starts_with(prefix));
+        let feature = if is_field { "field" } else { "float" };
         format!("    #[cfg(feature = {feature:?})] ({id:?}, include_bytes!(\"{id}.ptx.gz\")),\n")
     });
     files.insert(folder.join("index.rs"), format!("&[\n{}]\n", entries.collect::<String>()));

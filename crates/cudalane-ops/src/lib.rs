@@ -46,6 +46,9 @@ pub use float::Float;
 #[cfg(feature = "float")]
 pub use gemm::{Epilogue, Gemm, PreparedGemm};
 #[cfg(feature = "float")]
+#[doc(no_inline)]
+pub use half::{bf16, f16};
+#[cfg(feature = "float")]
 pub use plan::Kernels;
 #[cfg(feature = "float")]
 #[doc(hidden)]

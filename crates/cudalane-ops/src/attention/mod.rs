@@ -142,6 +142,10 @@ impl Attention {
             return Ok(());
         };
         match T::ELEMENT_TYPE {
+            ElementType::Bf16 | ElementType::F16 => {
+                let kind = cudalane::ErrorKind::Unsupported;
+                return Err(cudalane::Error::new(kind, "run", "there are no 16-bit kernels"));
+            }
             ElementType::F32 => {
                 self.run_f32(stream, problem, [q.cast()?, k.cast()?, v.cast()?], out.cast()?)
             }

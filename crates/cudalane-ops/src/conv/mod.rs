@@ -158,6 +158,10 @@ impl Conv {
         weights: ConvWeights<'_, T>,
     ) -> Result<PreparedConv<T>> {
         match T::ELEMENT_TYPE {
+            ElementType::Bf16 | ElementType::F16 => {
+                let kind = cudalane::ErrorKind::Unsupported;
+                return Err(cudalane::Error::new(kind, "run", "there are no 16-bit kernels"));
+            }
             ElementType::F32 => self.prepare_f32(stream, weights),
         }
     }
@@ -290,6 +294,10 @@ impl<T: Float> PreparedConv<T> {
         let on_host = stream.device().kind() == DeviceKind::Cpu
             || dry_run::is_hopeless::<T>(stream, output.len());
         let call = match T::ELEMENT_TYPE {
+            ElementType::Bf16 | ElementType::F16 => {
+                let kind = cudalane::ErrorKind::Unsupported;
+                return Err(cudalane::Error::new(kind, "run", "there are no 16-bit kernels"));
+            }
             ElementType::F32 => {
                 let residual = residual.map(View::cast).transpose()?;
                 self.call(stream, problem, input.cast()?, residual, output.cast()?)

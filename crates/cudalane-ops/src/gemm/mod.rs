@@ -212,6 +212,10 @@ impl Gemm {
             return Ok(());
         }
         let (a, b, c, bias, residual) = match T::ELEMENT_TYPE {
+            ElementType::Bf16 | ElementType::F16 => {
+                let kind = cudalane::ErrorKind::Unsupported;
+                return Err(cudalane::Error::new(kind, "run", "there are no 16-bit kernels"));
+            }
             ElementType::F32 => {
                 let cast = |view: Option<View<'a, T>>| view.map(View::cast::<f32>).transpose();
                 (a.cast::<f32>()?, b.cast::<f32>()?, c.cast::<f32>()?, cast(bias)?, cast(residual)?)

@@ -24,6 +24,10 @@ pub struct PreparedGemm<T: Float> {
 impl<T: Float> PreparedGemm<T> {
     pub(super) fn new(gemm: &Gemm, stream: &Stream, given: View<T>) -> Result<Self> {
         let given = match T::ELEMENT_TYPE {
+            ElementType::Bf16 | ElementType::F16 => {
+                let kind = cudalane::ErrorKind::Unsupported;
+                return Err(cudalane::Error::new(kind, "run", "there are no 16-bit kernels"));
+            }
             ElementType::F32 => given.cast::<f32>()?,
         };
         // With no rows, only B is checked.

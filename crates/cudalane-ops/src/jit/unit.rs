@@ -53,6 +53,7 @@ impl Family {
         const COMMON: Files = files![
             "../cuda/common/activation.cuh",
             "../cuda/common/base.cuh",
+            "../cuda/common/element.cuh",
             "../cuda/common/split_f16.cuh",
             "../cuda/common/split_tf32.cuh",
         ];
@@ -97,6 +98,12 @@ impl Unit {
         let _ = write!(self.id.to_mut(), "-{value}");
         self.defines.push((name, value.to_string()));
         self
+    }
+
+    /// The variant in which `ELEMENT` names that type of `element.cuh`.
+    #[cfg(feature = "float")]
+    pub fn element(self, element: crate::float::ElementType) -> Self {
+        self.define("ELEMENT", element.name())
     }
 
     /// Compiles only if CUDA lays these structs out as Rust does.

@@ -2,7 +2,8 @@
 //!
 //! A file in `costs/` has a line for each unit: its id, then its constants. `cargo xtask fit`
 //! rewrites them from checked-in timings. Only the estimates' order matters, so a GPU with no file of
-//! its own takes the first for the element type.
+//! its own takes the first for the element type. The tensor cores run f16 and bf16 at one rate, so
+//! bf16's files serve both.
 
 use std::collections::BTreeMap;
 use std::sync::LazyLock;
@@ -14,15 +15,21 @@ use crate::jit::Unit;
 /// A unit's constants, in the order that its estimate names them, and then zeros.
 pub(crate) type Costs = [f64; 16];
 
-const FILES: &[((u32, u32), ElementType, &[&str])] = &[(
-    (9, 0),
-    ElementType::F32,
-    &[
-        include_str!("costs/gemm-f32-sm90.txt"),
-        include_str!("costs/attention-f32-sm90.txt"),
-        include_str!("costs/conv-f32-sm90.txt"),
-    ],
-)];
+const F32_SM90: &[&str] = &[
+    include_str!("costs/gemm-f32-sm90.txt"),
+    include_str!("costs/attention-f32-sm90.txt"),
+    include_str!("costs/conv-f32-sm90.txt"),
+];
+const BF16_SM90: &[&str] = &[
+    include_str!("costs/gemm-bf16-sm90.txt"),
+    include_str!("costs/attention-bf16-sm90.txt"),
+    include_str!("costs/conv-bf16-sm90.txt"),
+];
+const FILES: &[((u32, u32), ElementType, &[&str])] = &[
+    ((9, 0), ElementType::F32, F32_SM90),
+    ((9, 0), ElementType::Bf16, BF16_SM90),
+    ((9, 0), ElementType::F16, BF16_SM90),
+];
 
 #[derive(Default)]
 pub(super) struct Fitted {
@@ -30,11 +37,11 @@ pub(super) struct Fitted {
     pub count: usize,
 }
 
-type Table = BTreeMap<&'static str, Fitted>;
+type Table = BTreeMap<String, Fitted>;
 
-fn parse(line: &'static str) -> Option<(&'static str, Fitted)> {
+fn parse(line: &str, element: ElementType) -> Option<(String, Fitted)> {
     let (mut words, mut fitted) = (line.split_whitespace(), Fitted::default());
-    let id = words.next()?;
+    let id = words.next()?.replace("bf16", element.name());
     for word in words {
         *fitted.costs.get_mut(fitted.count)? = word.parse().ok()?;
         fitted.count += 1;
@@ -52,7 +59,10 @@ impl Lookup {
     pub fn new(target: &Target) -> Self {
         static TABLES: LazyLock<Vec<Table>> = LazyLock::new(|| {
             let lines = |files: &'static [&str]| files.iter().flat_map(|file| file.lines());
-            FILES.iter().map(|(.., files)| lines(files).filter_map(parse).collect()).collect()
+            let table = |&(_, element, files): &(_, _, _)| {
+                lines(files).filter_map(|line| parse(line, element)).collect()
+            };
+            FILES.iter().map(table).collect()
         });
         let tables = FILES.iter().zip(&*TABLES).filter(|(file, _)| file.1 == target.element);
         let nearest = tables.min_by_key(|(file, _)| file.0 != target.capability);

@@ -75,12 +75,14 @@ impl Target {
         }
     }
 
-    /// An f32 product costs three on the tensor cores. By NVIDIA's published dense rates, TF32 is
+    /// A 16-bit product always wins, but an f32 product costs three on the tensor cores.
+    /// By NVIDIA's published dense rates, TF32 is
     /// over 7 times as fast as f32 on the A100, H100, B200 and B300. On GeForce cards it is at most
     /// twice as fast, and they share their compute capabilities with the workstation cards.
     fn mma_sync_wins(&self) -> bool {
         match self.element {
             ElementType::F32 => matches!(self.capability, (8, 0) | (9, 0) | (10, 0 | 3)),
+            ElementType::Bf16 | ElementType::F16 => Family::Ampere.runs_on(self.capability),
         }
     }
 
