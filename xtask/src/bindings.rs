@@ -29,7 +29,7 @@ const DRIVER: &str = "Init DriverGetVersion GetErrorName GetErrorString DeviceGe
     OccupancyMaxActiveBlocksPerMultiprocessor OccupancyMaxPotentialBlockSize
     OccupancyMaxActiveClusters LaunchKernel LaunchKernelEx LaunchHostFunc
     MemAddressReserve MemAddressFree MemCreate MemRelease MemMap MemUnmap MemSetAccess
-    MemGetAllocationGranularity Memcpy2DAsync
+    MemGetAllocationGranularity Memcpy2DAsync TensorMapEncodeTiled TensorMapEncodeIm2col
     ThreadExchangeStreamCaptureMode StreamGetCaptureInfo UserObjectCreate GraphRetainUserObject
     GraphInstantiateWithFlags GraphLaunch GraphDestroy GraphExecDestroy";
 

@@ -31,6 +31,8 @@ mod jit;
 pub mod ntt;
 #[cfg(feature = "float")]
 mod plan;
+#[cfg(feature = "float")]
+mod tensor_map;
 
 #[cfg(feature = "float")]
 pub use activation::Activation;

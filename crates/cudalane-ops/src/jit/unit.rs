@@ -57,11 +57,17 @@ impl Family {
             "../cuda/common/split_f16.cuh",
             "../cuda/common/split_tf32.cuh",
         ];
-        const SM80: Files = files!["../cuda/sm80/cp_async.cuh", "../cuda/sm80/mma.cuh"];
+        const SM80: Files = files![
+            "../cuda/sm80/cp_async.cuh",
+            "../cuda/sm80/mma.cuh",
+            "../cuda/sm80/mma_half.cuh",
+        ];
         const SM90: Files = files![
             "../cuda/sm90/barrier.cuh",
+            "../cuda/sm90/tensor_map.cuh",
             "../cuda/sm90/tma.cuh",
             "../cuda/sm90/wgmma.cuh",
+            "../cuda/sm90/wgmma_half.cuh",
             "../cuda/sm90/wgmma_registers.cuh",
             "../cuda/sm90/wgmma_tf32.cuh",
         ];

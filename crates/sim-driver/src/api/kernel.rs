@@ -1,6 +1,7 @@
 //! Libraries, kernels and launches.
 
 use std::ffi::{CStr, c_char, c_int};
+use std::slice::from_raw_parts;
 
 use cudalane_sys::driver::*;
 
@@ -143,6 +144,21 @@ entries! {
     fn cuOccupancyMaxPotentialBlockSize(world, blocks: &mut c_int, threads: &mut c_int, kernel: usize) {
         (*blocks, *threads) = (2 * MULTIPROCESSORS, 1024);
         world.kernel(kernel).map(drop)
+    }
+
+    fn cuTensorMapEncodeTiled(
+        world, map: &mut CUtensorMap, _element: CUtensorMapDataType, rank: u32, address: u64,
+        sizes: *const u64, strides: *const u64,
+    ) {
+        world.current()?;
+        let axes = rank as usize;
+        require((1..=5).contains(&axes) && address.is_multiple_of(16), CUDA_ERROR_INVALID_VALUE)?;
+        // SAFETY: the caller passes a size for each axis, and a stride for each but the first.
+        let (sizes, strides) = unsafe { (from_raw_parts(sizes, axes), from_raw_parts(strides, axes - 1)) };
+        let suits = sizes.iter().all(|size| (1..=1 << 32).contains(size))
+            && strides.iter().all(|&stride| stride.is_multiple_of(16) && stride < 1 << 40);
+        require(suits, CUDA_ERROR_INVALID_VALUE)?;
+        put(map, CUtensorMap::default())
     }
 
     fn cuLaunchKernel(

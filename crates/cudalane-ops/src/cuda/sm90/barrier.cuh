@@ -76,6 +76,13 @@ struct Mbarrier {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
   }
 
+  // Arrives at this barrier as block `rank` of the cluster holds it, which must not have exited.
+  __device__ __forceinline__ void arrive_in(u32 rank) {
+    asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(
+                     peer_address(shared_address(this), rank))
+                 : "memory");
+  }
+
   // Arrives, and announces `bytes` that bulk copies will deliver in this phase.
   __device__ __forceinline__ void arrive_expecting(u32 bytes) {
     asm volatile(
