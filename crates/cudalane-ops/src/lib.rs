@@ -6,7 +6,7 @@
 //! | Feature, on by default | Builds |
 //! |---|---|
 //! | `float` | `Gemm`, `Attention` and `Conv` |
-//! | `field` | `ntt` |
+//! | `field` | `field` and `ntt` |
 
 #![warn(missing_debug_implementations)]
 #![cfg_attr(not(all(feature = "float", feature = "field")), allow(dead_code, unused_imports))]
@@ -22,6 +22,8 @@ mod conv;
 #[cfg(feature = "float")]
 mod cpu_product;
 mod dry_run;
+#[cfg(feature = "field")]
+pub mod field;
 #[cfg(feature = "float")]
 mod float;
 #[cfg(feature = "float")]

@@ -6,10 +6,10 @@
 
 use rayon::prelude::*;
 
-use super::arithmetic::{Element, Modulus};
 use super::reverse::reverse_rows;
 use super::task::Task;
 use super::twiddles::{MAX_STAGES, Roots, Shifts};
+use crate::field::{Element, Modulus, vectorised};
 
 /// A leaf fits the first-level cache. It is also the least work that a thread takes.
 const LEAF_BYTES: usize = 16 << 10;
@@ -150,19 +150,4 @@ impl<E: Element> Transform<'_, E> {
             );
         }
     }
-}
-
-/// Runs `work`, compiled for wider vectors and multiplications if the processor has them.
-#[inline(always)]
-fn vectorised(work: impl FnOnce()) {
-    #[cfg(target_arch = "x86_64")]
-    if is_x86_feature_detected!("avx2") && is_x86_feature_detected!("bmi2") {
-        #[target_feature(enable = "avx2,bmi2")]
-        fn with_avx2(work: impl FnOnce()) {
-            work();
-        }
-        // SAFETY: the processor has both features.
-        return unsafe { with_avx2(work) };
-    }
-    work();
 }

@@ -2,11 +2,11 @@
 
 use cudalane::{Result, Stream, View, ViewMut};
 
-use super::arithmetic::{Element, small};
-use super::field::{Field, invalid, log_of};
 use super::layout::{Batch, Order};
 use super::plan::{Direction, Plan};
 use super::task::MAX_LOG_FACTOR;
+use super::{invalid, log_of};
+use crate::field::{Element, Field};
 
 /// What the input of an extension holds.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -143,7 +143,7 @@ impl<E: Element> Lde<E> {
         plan.check_len("output", output.len(), plan.log_len())?;
         // The coefficients take the order in which the forward transform need not reorder.
         let output_reversed = plan.order.output_reversed();
-        let mut interpolate = plan.on_coset(small(1), self.log_input_len())?;
+        let mut interpolate = plan.on_coset(E::small(1), self.log_input_len())?;
         interpolate.order = Order::new(plan.order.input_reversed(), !output_reversed);
         let evaluate =
             plan.changed(|plan| plan.order = Order::new(!output_reversed, output_reversed));

@@ -4,22 +4,29 @@
 //! constants, so data may be plain or in any Montgomery form, and the result is in the same form.
 //! Elements must be below p, except in Goldilocks. Results always are.
 
-mod arithmetic;
 mod cpu;
 mod cuda;
 mod extension;
-mod field;
 mod layout;
 mod plan;
 mod reverse;
 mod task;
 mod transform;
 mod twiddles;
-mod wide;
 
-pub use arithmetic::Element;
 pub(crate) use cuda::units;
 pub use extension::{Basis, Lde};
-pub use field::Field;
 pub use layout::{Batch, Order};
 pub use transform::Ntt;
+
+#[doc(inline)]
+pub use crate::field::{Element, Field};
+
+fn invalid(message: String) -> cudalane::Error {
+    cudalane::Error::new(cudalane::ErrorKind::InvalidInput, "ntt", message)
+}
+
+/// The base-2 logarithm of a size that must be a power of two.
+fn log_of(name: &str, size: usize) -> cudalane::Result<u32> {
+    crate::field::log_of(name, size).map_err(invalid)
+}

@@ -5,14 +5,14 @@ use std::sync::{Arc, OnceLock};
 
 use cudalane::{Device, DeviceKind, Error, ErrorKind, Result, Stream, View, ViewMut};
 
-use super::arithmetic::{Element, small};
 use super::cpu::Transform;
 use super::cuda::Gpu;
-use super::field::{Field, invalid};
+use super::invalid;
 use super::layout::{Batch, Order};
 use super::task::{MAX_BATCH, MAX_LOG_LEN, Task};
 use super::twiddles::{Roots, Shifts};
 use crate::dry_run;
+use crate::field::{Element, Field};
 
 /// Enough for 2^26 elements of any field.
 const DEFAULT_SCRATCH_LIMIT: usize = 2 << 30;
@@ -50,7 +50,7 @@ pub(super) struct Plan<E: Element> {
 impl<E: Element> Plan<E> {
     /// One transform of 2^`log_len` evaluations, in natural order, with no shift.
     pub(super) fn new(stream: &Stream, field: &Field<E>, log_len: u32) -> Result<Self> {
-        field.check_two_adicity(log_len)?;
+        field.check_two_adicity(log_len).map_err(invalid)?;
         if log_len > MAX_LOG_LEN {
             return Err(invalid(format!(
                 "a size of 2^{log_len} is past the limit of 2^{MAX_LOG_LEN}"
@@ -69,7 +69,7 @@ impl<E: Element> Plan<E> {
             batch: Batch::Contiguous(1),
             scratch_limit: DEFAULT_SCRATCH_LIMIT,
             log_len,
-            coset: Arc::new(Coset { shift: small(1), powers: Default::default() }),
+            coset: Arc::new(Coset { shift: E::small(1), powers: Default::default() }),
             device: stream.device().clone(),
             tables: Arc::new(tables),
         })
@@ -92,7 +92,7 @@ impl<E: Element> Plan<E> {
 
     /// The same plan on another coset. Its tables also serve any shorter `log_len`.
     pub(super) fn on_coset(&self, shift: E, log_len: u32) -> Result<Self> {
-        self.field.check_unit("shift", shift)?;
+        self.field.check_unit("shift", shift).map_err(invalid)?;
         let coset = Arc::new(Coset { shift, powers: Default::default() });
         Ok(Self { coset, log_len, ..self.clone() })
     }

@@ -2,10 +2,10 @@
 
 use cudalane::{Result, Stream, View, ViewMut};
 
-use super::arithmetic::Element;
-use super::field::{Field, log_of};
 use super::layout::{Batch, Order};
+use super::log_of;
 use super::plan::{Direction, Plan};
+use crate::field::{Element, Field};
 
 /// A plan for transforms of one length n, on one device.
 ///

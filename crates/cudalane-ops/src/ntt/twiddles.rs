@@ -6,7 +6,7 @@
 
 use cudalane::{Error, ErrorKind, Result};
 
-use super::arithmetic::{Element, Modulus, small};
+use crate::field::{Element, Modulus};
 
 /// The most stages that a kernel or the CPU body runs on one tile.
 pub(super) const MAX_STAGES: u32 = 14;
@@ -80,7 +80,7 @@ impl<E: Element> Shifts<E> {
     }
 
     pub(super) fn inverse(modulus: &Modulus<E>, shift: E, log_len: u32) -> Self {
-        let len = modulus.encode(small(1 << log_len));
+        let len = modulus.encode(E::small(1 << log_len));
         // One inversion gives both inverses.
         let both = modulus.inverse(modulus.product(shift, len));
         let mut shifts = Self::forward(modulus, modulus.product(both, len), log_len);

@@ -4,7 +4,6 @@
 //! which drives the one kernel that each `variant` has for each direction. A few `short`
 //! transforms take a kernel of their own.
 
-mod modulus;
 mod pass;
 mod schedule;
 mod shared;
@@ -18,20 +17,22 @@ use std::sync::{Arc, Mutex, PoisonError};
 use cudalane::{Attribute, Buffer, ErrorKind, Grid, Kernel, Result, Stream, Value, View, ViewMut};
 pub(crate) use variant::units;
 
-use self::modulus::Constants;
 use self::pass::{PREFIX, ROW};
 use self::schedule::Route;
 use self::tile::Launch;
 use self::variant::Variant;
-use super::arithmetic::{Element, Modulus};
-use super::task::Task;
+use super::task::{MAX_LOG_LEN, Task};
 use super::twiddles::{MAX_STAGES, Roots, Shifts};
+use crate::field::{Constants, Element, Modulus};
 use crate::jit;
 
 /// A plan forgets its schedules when it has this many, as batches of many sizes would make it.
 const MOST_SCHEDULES: usize = 256;
 /// The grid of the bit-reversal kernel covers at most this many elements at a time.
 const REVERSAL_THREADS: usize = 1 << 24;
+
+// Each stage adds at most one product to a value.
+const _: () = assert!(MAX_LOG_LEN <= Constants::MOST_TERMS);
 
 type Schedules = HashMap<(Task, Route), Arc<[Launch]>>;
 

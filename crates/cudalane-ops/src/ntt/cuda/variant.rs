@@ -1,8 +1,8 @@
 //! The compiled kernels, and the tiles that suit each.
 
-use super::modulus::Constants;
 use super::pass::{Bits, Pass, Round, Side};
 use super::short::Short;
+use crate::field::Constants;
 use crate::jit::{Family, Twin, Unit, files};
 use crate::ntt::twiddles::MAX_STAGES;
 
@@ -75,8 +75,8 @@ impl Variant {
         let files = files![
             "../kernels/ntt.cu",
             "../kernels/butterfly.cuh",
-            "../kernels/carry.cuh",
-            "../kernels/fields.cuh",
+            "../../field/kernels/carry.cuh",
+            "../../field/kernels/fields.cuh",
             "../kernels/pass.cuh",
             "../kernels/rows.cuh",
             "../kernels/short.cuh",

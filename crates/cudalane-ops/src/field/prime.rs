@@ -1,9 +1,9 @@
 //! Prime fields.
 
-use cudalane::{Error, ErrorKind, Result};
+use cudalane::Result;
 
-use super::arithmetic::{Element, Modulus, small};
-use super::wide::{self, Limbs};
+use super::limbs::{self, Limbs};
+use super::{Element, Modulus, Residue, invalid};
 
 pub(super) const GOLDILOCKS: u64 = 0xffff_ffff_0000_0001;
 
@@ -17,7 +17,7 @@ const WITNESSES: [u64; 20] =
 /// returns is a plain integer, not in Montgomery form.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Field<E: Element> {
-    pub(super) modulus: Modulus<E>,
+    pub(crate) modulus: Modulus<E>,
     generator: E,
     two_adicity: u32,
     /// The root of order 2^`two_adicity`, in Montgomery form.
@@ -47,13 +47,13 @@ impl Field<[u64; 4]> {
     /// The scalar field of BN254, with g = 5.
     pub fn bn254() -> Self {
         let p = [0x43e1f593f0000001, 0x2833e84879b97091, 0xb85045b68181585d, 0x30644e72e131a029];
-        Self::unchecked(Modulus::new(p), small(5))
+        Self::unchecked(Modulus::new(p), Limbs::small(5))
     }
 
     /// The scalar field of BLS12-381, with g = 7.
     pub fn bls12_381() -> Self {
         let p = [0xffffffff00000001, 0x53bda402fffe5bfe, 0x3339d80809a1d805, 0x73eda753299d7d48];
-        Self::unchecked(Modulus::new(p), small(7))
+        Self::unchecked(Modulus::new(p), Limbs::small(7))
     }
 }
 
@@ -64,15 +64,15 @@ impl<E: Element> Field<E> {
     /// If `modulus` is too wide or is not an odd prime, or as [`with_generator`](Self::with_generator).
     pub fn new(modulus: E, generator: E) -> Result<Self> {
         let p = modulus.to_limbs();
-        if wide::bit_length(p) > E::MODULUS_BITS {
+        if limbs::bit_length(p) > E::MODULUS_BITS {
             let (p, most) = (show(modulus), E::MODULUS_BITS);
             return Err(invalid(format!(
                 "the modulus {p} has over {most} bits; use a wider element"
             )));
         }
-        let arithmetic = (p[0] % 2 == 1 && wide::bit_length(p) > 1).then(|| Modulus::new(modulus));
+        let arithmetic = (p[0] % 2 == 1 && limbs::bit_length(p) > 1).then(|| Modulus::new(modulus));
         match arithmetic.filter(is_probably_prime) {
-            Some(modulus) => Self::unchecked(modulus, small(1)).with_generator(generator),
+            Some(modulus) => Self::unchecked(modulus, E::small(1)).with_generator(generator),
             None => Err(invalid(format!("the modulus {} is not an odd prime", show(modulus)))),
         }
     }
@@ -83,7 +83,7 @@ impl<E: Element> Field<E> {
     /// # Errors
     /// If `generator` is zero or not below p, or its roots have the wrong order.
     pub fn with_generator(&self, generator: E) -> Result<Self> {
-        self.check_unit("generator", generator)?;
+        self.check_unit("generator", generator).map_err(invalid)?;
         let field = Self::unchecked(self.modulus, generator);
         if field.root(1) == self.modulus.one() {
             return Err(invalid(format!(
@@ -118,7 +118,7 @@ impl<E: Element> Field<E> {
 
     /// Whether `x` is below p.
     pub fn contains(&self, x: E) -> bool {
-        wide::is_less(x.to_limbs(), self.modulus.p.to_limbs())
+        limbs::is_less(x.to_limbs(), self.modulus.p.to_limbs())
     }
 
     /// The root of unity that a transform of length `len` uses: g^((p − 1)/`len`).
@@ -126,8 +126,8 @@ impl<E: Element> Field<E> {
     /// # Errors
     /// If `len` is not a power of two, or is past the field's two-adicity.
     pub fn root_of_unity(&self, len: usize) -> Result<E> {
-        let log_len = log_of("length", len)?;
-        self.check_two_adicity(log_len)?;
+        let log_len = log_of("length", len).map_err(invalid)?;
+        self.check_two_adicity(log_len).map_err(invalid)?;
         Ok(self.modulus.decode(self.root(log_len)))
     }
 
@@ -144,57 +144,57 @@ impl<E: Element> Field<E> {
 
     /// `base` to the power `exponent`, modulo p.
     pub fn pow(&self, base: E, exponent: u64) -> E {
-        self.modulus.decode(self.modulus.power(self.modulus.encode(base), small(exponent)))
+        self.modulus.decode(self.modulus.power(self.modulus.encode(base), exponent))
     }
 
     /// The root of order 2^`log_len`, in Montgomery form.
-    pub(super) fn root(&self, log_len: u32) -> E {
+    pub(crate) fn root(&self, log_len: u32) -> E {
         (log_len..self.two_adicity).fold(self.deepest_root, |x, _| self.modulus.product(x, x))
     }
 
-    pub(super) fn check_two_adicity(&self, log_len: u32) -> Result<()> {
+    pub(crate) fn check_two_adicity(&self, log_len: u32) -> Result<(), String> {
         if log_len > self.two_adicity {
             let most = self.two_adicity;
-            return Err(invalid(format!(
+            return Err(format!(
                 "a size of 2^{log_len} is past the field's two-adicity, which allows 2^{most}"
-            )));
+            ));
         }
         Ok(())
     }
 
-    pub(super) fn check_unit(&self, name: &str, x: E) -> Result<()> {
+    pub(crate) fn check_unit(&self, name: &str, x: E) -> Result<(), String> {
         if x == E::zeroed() {
-            return Err(invalid(format!("the {name} is zero")));
+            return Err(format!("the {name} is zero"));
         }
+        self.check_element(name, x)
+    }
+
+    pub(crate) fn check_element(&self, name: &str, x: E) -> Result<(), String> {
         if !self.contains(x) {
             let (x, p) = (show(x), show(self.modulus.p));
-            return Err(invalid(format!("the {name} {x} is not below the modulus {p}")));
+            return Err(format!("the {name} {x} is not below the modulus {p}"));
         }
         Ok(())
     }
-}
-
-pub(super) fn invalid(message: String) -> Error {
-    Error::new(ErrorKind::InvalidInput, "ntt", message)
 }
 
 /// The base-2 logarithm of a size that must be a power of two.
-pub(super) fn log_of(name: &str, size: usize) -> Result<u32> {
+pub(crate) fn log_of(name: &str, size: usize) -> Result<u32, String> {
     if !size.is_power_of_two() {
-        return Err(invalid(format!("the {name} {size} is not a power of two")));
+        return Err(format!("the {name} {size} is not a power of two"));
     }
     Ok(size.ilog2())
 }
 
-fn show(x: impl Element) -> String {
-    wide::display(x.to_limbs())
+pub(crate) fn show(x: impl Element) -> String {
+    limbs::display(x.to_limbs())
 }
 
 /// The odd d and the k for which p − 1 = d·2^k.
 fn split_group_order<E: Element>(modulus: &Modulus<E>) -> (Limbs, u32) {
-    let (mut odd_part, mut twos) = (wide::shift_right(modulus.p.to_limbs(), 1), 1);
+    let (mut odd_part, mut twos) = (limbs::shift_right(modulus.p.to_limbs(), 1), 1);
     while odd_part[0] % 2 == 0 {
-        (odd_part, twos) = (wide::shift_right(odd_part, 1), twos + 1);
+        (odd_part, twos) = (limbs::shift_right(odd_part, 1), twos + 1);
     }
     (odd_part, twos)
 }
@@ -203,7 +203,7 @@ fn is_probably_prime<E: Element>(modulus: &Modulus<E>) -> bool {
     let (odd_part, twos) = split_group_order(modulus);
     let one = modulus.one();
     let minus_one = E::zeroed().sub(one, modulus);
-    WITNESSES.into_iter().map(small).filter(|&base| base != modulus.p).all(|base| {
+    WITNESSES.into_iter().map(E::small).filter(|&base| base != modulus.p).all(|base| {
         let x = modulus.power(modulus.encode(base), odd_part);
         x == one || modulus.squares(x).take(twos as usize).any(|x| x == minus_one)
     })

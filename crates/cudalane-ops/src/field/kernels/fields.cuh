@@ -13,7 +13,7 @@
 
 #include "carry.cuh"
 
-// cuda/modulus.rs declares the same struct and documents its fields.
+// field/constants.rs declares the same struct and documents its fields.
 struct alignas(8) Constants {
   u32 p[8], top_multiple[8];
   u64 negated_inverse;
