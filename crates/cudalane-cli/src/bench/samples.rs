@@ -2,6 +2,7 @@
 
 use anyhow::Result;
 use cudalane::{Buffer, Stream};
+use cudalane_ops::Float;
 
 pub use crate::plans::cases::log_uniform;
 
@@ -9,24 +10,24 @@ pub use crate::plans::cases::log_uniform;
 const PERIOD: usize = 2_000_003;
 
 /// One period of an operand's values, on the host and on the device.
-pub struct Values {
-    host: Vec<f32>,
-    device: Buffer<f32>,
+pub struct Values<T: Float = f32> {
+    host: Vec<T>,
+    device: Buffer<T>,
 }
 
-impl Values {
+impl<T: Float> Values<T> {
     pub fn new(stream: &Stream, seed: u64) -> Result<Self> {
-        let host = super::data::gaussian(seed, PERIOD);
+        let host: Vec<_> = super::data::gaussian(seed, PERIOD).into_iter().map(T::narrow).collect();
         Ok(Self { device: stream.upload(&host)?, host })
     }
 
     /// Element `index` of the operand.
     pub fn at(&self, index: usize) -> f64 {
-        self.host[index % PERIOD].into()
+        self.host[index % PERIOD].widen().into()
     }
 
     /// The operand's first `length` elements.
-    pub fn repeated(&self, stream: &Stream, length: usize) -> Result<Buffer<f32>> {
+    pub fn repeated(&self, stream: &Stream, length: usize) -> Result<Buffer<T>> {
         let mut buffer = stream.zeros(length)?;
         for start in (0..length).step_by(PERIOD) {
             let count = PERIOD.min(length - start);
@@ -41,12 +42,12 @@ pub struct Stretches(pub Vec<(usize, Vec<f64>)>);
 
 impl Stretches {
     /// The relative L2 error of `result` over the stretches.
-    pub fn error(&self, stream: &Stream, result: &Buffer<f32>) -> Result<f64> {
+    pub fn error<T: Float>(&self, stream: &Stream, result: &Buffer<T>) -> Result<f64> {
         let (mut error, mut norm) = (0.0, 0.0);
         for (start, expected) in &self.0 {
             let actual = stream.download(result.slice(*start..start + expected.len())?)?;
             for (&actual, expected) in actual.iter().zip(expected) {
-                error += (f64::from(actual) - expected).powi(2);
+                error += (f64::from(actual.widen()) - expected).powi(2);
                 norm += expected * expected;
             }
         }
