@@ -24,6 +24,12 @@ pub enum Operation {
     /// The transforms of [`ntt`](crate::ntt), in every field.
     #[cfg(feature = "field")]
     Ntt,
+    /// The permutations of [`poseidon2`](crate::poseidon2), in both fields and widths.
+    #[cfg(feature = "field")]
+    Poseidon2,
+    /// The trees of [`merkle`](crate::merkle), in both fields and widths.
+    #[cfg(feature = "field")]
+    Merkle,
 }
 
 impl Operation {
@@ -37,6 +43,10 @@ impl Operation {
         Self::Conv,
         #[cfg(feature = "field")]
         Self::Ntt,
+        #[cfg(feature = "field")]
+        Self::Poseidon2,
+        #[cfg(feature = "field")]
+        Self::Merkle,
     ];
 
     fn units(self) -> Vec<Unit> {
@@ -49,6 +59,10 @@ impl Operation {
             Self::Conv => crate::conv::units().cloned().collect(),
             #[cfg(feature = "field")]
             Self::Ntt => crate::ntt::units().collect(),
+            #[cfg(feature = "field")]
+            Self::Poseidon2 => crate::poseidon2::units().collect(),
+            #[cfg(feature = "field")]
+            Self::Merkle => crate::merkle::units().collect(),
         }
     }
 }

@@ -6,7 +6,7 @@
 //! | Feature, on by default | Builds |
 //! |---|---|
 //! | `float` | `Gemm`, `Attention` and `Conv` |
-//! | `field` | `field` and `ntt` |
+//! | `field` | `field`, `ntt`, `poseidon2` and `merkle` |
 
 #![warn(missing_debug_implementations)]
 #![cfg_attr(not(all(feature = "float", feature = "field")), allow(dead_code, unused_imports))]
@@ -30,9 +30,13 @@ mod float;
 mod gemm;
 mod jit;
 #[cfg(feature = "field")]
+pub mod merkle;
+#[cfg(feature = "field")]
 pub mod ntt;
 #[cfg(feature = "float")]
 mod plan;
+#[cfg(feature = "field")]
+pub mod poseidon2;
 #[cfg(feature = "float")]
 mod tensor_map;
 
