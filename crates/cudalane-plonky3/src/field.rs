@@ -45,3 +45,10 @@ pub(crate) fn from_word<F: Field>(word: u32) -> F {
     // SAFETY: an element is a `u32` below p, by `Sealed`.
     unsafe { std::mem::transmute_copy(&(word % F::ORDER_U32)) }
 }
+
+/// The elements that words below p stand for, in the same memory.
+pub(crate) fn from_words<F: Field>(words: Vec<u32>) -> Vec<F> {
+    let mut words = std::mem::ManuallyDrop::new(words);
+    // SAFETY: an element is a `u32`, by `Sealed`, and the memory has no other owner.
+    unsafe { Vec::from_raw_parts(words.as_mut_ptr().cast(), words.len(), words.capacity()) }
+}

@@ -10,8 +10,8 @@ use std::str::FromStr;
 use cudalane::{Error, ErrorKind, Result};
 
 /// The `Debug` text of a value.
-#[derive(Clone, Copy)]
-pub(crate) struct Printed<'a>(pub &'a str);
+#[derive(Clone, Copy, Debug)]
+pub struct Printed<'a>(pub &'a str);
 
 /// The round constants of a Poseidon2 permutation, as plain integers, round after round.
 pub(crate) struct RoundConstants {
@@ -42,7 +42,7 @@ impl Printed<'_> {
     }
 
     /// The constants of the first Poseidon2 permutation.
-    pub fn round_constants(self) -> Result<RoundConstants> {
+    pub(crate) fn round_constants(self) -> Result<RoundConstants> {
         Ok(RoundConstants {
             initial: self.numbers("initial")?,
             internal: self.numbers("internal_constants")?,
