@@ -24,6 +24,33 @@ pub enum Operation {
     /// The transforms of [`ntt`](crate::ntt), in every field.
     #[cfg(feature = "field")]
     Ntt,
+    /// [`Convert`](crate::Convert).
+    #[cfg(feature = "float")]
+    Convert,
+    /// [`Unary`](crate::Unary) and [`Binary`](crate::Binary).
+    #[cfg(feature = "float")]
+    Elementwise,
+    /// [`Norm`](crate::Norm).
+    #[cfg(feature = "float")]
+    Norm,
+    /// [`Softmax`](crate::Softmax).
+    #[cfg(feature = "float")]
+    Softmax,
+    /// [`Reduce`](crate::Reduce) and [`Argmax`](crate::Argmax).
+    #[cfg(feature = "float")]
+    Reduce,
+    /// [`Rotary`](crate::Rotary).
+    #[cfg(feature = "float")]
+    Rotary,
+    /// [`Gather`](crate::Gather).
+    #[cfg(feature = "float")]
+    Gather,
+    /// [`Sample`](crate::Sample).
+    #[cfg(feature = "float")]
+    Sample,
+    /// [`Pooling`](crate::Pooling).
+    #[cfg(feature = "float")]
+    Pooling,
     /// The permutations of [`poseidon2`](crate::poseidon2), in both fields and widths.
     #[cfg(feature = "field")]
     Poseidon2,
@@ -43,6 +70,24 @@ impl Operation {
         Self::Conv,
         #[cfg(feature = "field")]
         Self::Ntt,
+        #[cfg(feature = "float")]
+        Self::Convert,
+        #[cfg(feature = "float")]
+        Self::Elementwise,
+        #[cfg(feature = "float")]
+        Self::Norm,
+        #[cfg(feature = "float")]
+        Self::Softmax,
+        #[cfg(feature = "float")]
+        Self::Reduce,
+        #[cfg(feature = "float")]
+        Self::Rotary,
+        #[cfg(feature = "float")]
+        Self::Gather,
+        #[cfg(feature = "float")]
+        Self::Sample,
+        #[cfg(feature = "float")]
+        Self::Pooling,
         #[cfg(feature = "field")]
         Self::Poseidon2,
         #[cfg(feature = "field")]
@@ -59,6 +104,24 @@ impl Operation {
             Self::Conv => crate::conv::units().cloned().collect(),
             #[cfg(feature = "field")]
             Self::Ntt => crate::ntt::units().collect(),
+            #[cfg(feature = "float")]
+            Self::Convert => crate::rows::elementwise::conversion_units().collect(),
+            #[cfg(feature = "float")]
+            Self::Elementwise => crate::rows::elementwise::units().collect(),
+            #[cfg(feature = "float")]
+            Self::Norm => crate::rows::norm::units().collect(),
+            #[cfg(feature = "float")]
+            Self::Softmax => crate::rows::softmax::units().collect(),
+            #[cfg(feature = "float")]
+            Self::Reduce => crate::rows::reduce::units().collect(),
+            #[cfg(feature = "float")]
+            Self::Rotary => crate::rows::rotary::units().collect(),
+            #[cfg(feature = "float")]
+            Self::Gather => crate::rows::gather::units().collect(),
+            #[cfg(feature = "float")]
+            Self::Sample => crate::rows::sample::units().collect(),
+            #[cfg(feature = "float")]
+            Self::Pooling => crate::rows::pooling::units().collect(),
             #[cfg(feature = "field")]
             Self::Poseidon2 => crate::poseidon2::units().collect(),
             #[cfg(feature = "field")]

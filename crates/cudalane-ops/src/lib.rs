@@ -5,7 +5,7 @@
 //!
 //! | Feature, on by default | Builds |
 //! |---|---|
-//! | `float` | `Gemm`, `Attention` and `Conv` |
+//! | `float` | `Gemm`, `Attention`, `Conv`, and the operations between them, such as `Norm` and `Sample` |
 //! | `field` | `field`, `ntt`, `poseidon2` and `merkle` |
 
 #![warn(missing_debug_implementations)]
@@ -35,6 +35,8 @@ pub mod merkle;
 pub mod ntt;
 #[cfg(feature = "float")]
 mod plan;
+#[cfg(feature = "float")]
+mod rows;
 #[cfg(feature = "field")]
 pub mod poseidon2;
 #[cfg(feature = "float")]
@@ -61,3 +63,8 @@ pub use plan::Kernels;
 #[cfg(feature = "float")]
 #[doc(hidden)]
 pub use plan::probe;
+#[cfg(feature = "float")]
+pub use rows::{
+    Argmax, Binary, Convert, Function, Gather, Norm, NormTerms, Pooling, Reduce, Rotary, Sample,
+    Softmax, Unary,
+};

@@ -1,0 +1,139 @@
+//! The launches of `elementwise.cu` and `convert.cu`.
+
+use bytemuck::{Pod, Zeroable};
+use cudalane::{Result, Stream, Value, View, ViewMut};
+
+use super::function::{Function, Operator};
+use super::problem::{Formula, Problem};
+use crate::Float;
+use crate::float::ElementType;
+use crate::jit::{self, Family, Twin, Unit, twin};
+use crate::rows::shape::Shape;
+use crate::rows::team::{Tiling, tune};
+use crate::rows::{sources, width};
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct Argument {
+    a_stride: usize,
+    b_stride: usize,
+    out_stride: usize,
+    scale: f32,
+    offset: f32,
+    function: u32,
+    combination: u32,
+}
+
+#[rustfmt::skip]
+const TWINS: &[Twin] = &[
+    Tiling::TWIN,
+    twin!(Argument as Problem {
+        a_stride, b_stride, out_stride, scale, offset, function, combination,
+    }),
+];
+
+/// The chunks of each thread.
+fn batch(width: usize) -> usize {
+    if width == 1 { 8 } else { tune("T_BATCH", 2) }
+}
+
+fn unit((element, width): (ElementType, usize)) -> Unit {
+    let unit =
+        Unit::new(Family::Portable, "elementwise", sources!["elementwise.cu", "function.cuh"]);
+    let unit = unit.element(element).define("WIDTH", width).define("BATCH", batch(width));
+    let functions = Function::ENUMERATORS.map(|(name, it)| (name, Function::number(it) as usize));
+    let operators = Operator::ENUMERATORS.map(|(name, it)| (name, it as usize));
+    let enumerators = functions.into_iter().chain(operators);
+    enumerators.fold(unit.twins(TWINS), |unit, (name, number)| unit.expects(name, number))
+}
+
+pub(crate) fn units() -> impl Iterator<Item = Unit> {
+    width::variants(width::vector).map(unit)
+}
+
+/// The elements that fill 16 bytes in the wider of two types.
+fn conversion_width(from: ElementType, to: ElementType) -> usize {
+    width::vector(from).min(width::vector(to))
+}
+
+fn conversion_unit(from: ElementType, to: ElementType, width: usize) -> Unit {
+    let unit = Unit::new(Family::Portable, "convert", sources!["convert.cu"]).twins(&TWINS[..1]);
+    let unit = unit.element(from).define("TARGET", to.name());
+    unit.define("WIDTH", width).define("BATCH", 2 * batch(width))
+}
+
+pub(crate) fn conversion_units() -> impl Iterator<Item = Unit> {
+    ElementType::ALL.into_iter().flat_map(|to| {
+        let variants = width::variants(move |from| conversion_width(from, to));
+        let others = variants.filter(move |&(from, _)| from != to);
+        others.map(move |(from, width)| conversion_unit(from, to, width))
+    })
+}
+
+/// Launches on the whole chunks of `width` that begin a single row, and then on the rest. So a long
+/// array of any length is read in vectors.
+fn in_parts(
+    problem: &Problem,
+    width: usize,
+    mut launch: impl FnMut(usize, Problem) -> Result<()>,
+) -> Result<()> {
+    /// The shortest row that repays a second launch.
+    const SHORTEST: usize = 1 << 20;
+    let Shape { rows, columns } = problem.shape;
+    let whole = columns - columns % width;
+    if rows > 1 || columns < SHORTEST || whole == columns {
+        return launch(0, *problem);
+    }
+    [(0, whole), (whole, columns - whole)].into_iter().try_for_each(|(start, columns)| {
+        let shape = Shape { rows, columns };
+        launch(start, Problem { shape, a_stride: 0, b_stride: 0, out_stride: 0 })
+    })
+}
+
+/// Without `a`, it works in place.
+pub(super) fn run<T: Float>(
+    stream: &Stream,
+    problem: &Problem,
+    formula: &Formula,
+    inputs: [Option<View<T>>; 2],
+    mut out: ViewMut<T>,
+) -> Result<()> {
+    let vector = width::vector(T::ELEMENT_TYPE);
+    in_parts(problem, vector, |start, Problem { shape, a_stride, b_stride, out_stride }| {
+        let [a, b] = inputs.map(|input| input.map(|input| input.slice(start..)).transpose());
+        let (a, b, out) = (a?, b?, out.slice_mut(start..)?);
+        let sizes = [shape.columns, a_stride, b_stride, out_stride];
+        let addresses = [a, b, Some(out.view())].map(|view| view.map_or(0, |it| it.address()));
+        let width = width::or_one::<T>(vector, &sizes, &addresses);
+        let kernel = jit::load(stream.device(), &unit((T::ELEMENT_TYPE, width)), "elementwise")?;
+        let [chunks, a_stride, b_stride, out_stride] = sizes.map(|size| size / width);
+        let (tiling, grid) = Tiling::new(shape.rows, chunks, batch(width));
+        let Formula { scale, offset, function, operator } = *formula;
+        let (function, combination) = (Function::number(function), operator as u32);
+        let argument =
+            Argument { a_stride, b_stride, out_stride, scale, offset, function, combination };
+        // SAFETY: the problem stays within its buffers, whose rows are whole aligned chunks.
+        unsafe { stream.launch(&kernel, grid, (a, b, out, Value(tiling), Value(argument))) }
+    })
+}
+
+/// The two types differ.
+pub(super) fn convert<T: Float, U: Float>(
+    stream: &Stream,
+    problem: &Problem,
+    x: View<T>,
+    mut out: ViewMut<U>,
+) -> Result<()> {
+    let vector = conversion_width(T::ELEMENT_TYPE, U::ELEMENT_TYPE);
+    in_parts(problem, vector, |start, Problem { shape, a_stride, out_stride, .. }| {
+        let (x, out) = (x.slice(start..)?, out.slice_mut(start..)?);
+        let width = width::or_one::<T>(vector, &[shape.columns, a_stride], &[x.address()])
+            .min(width::or_one::<U>(vector, &[out_stride], &[out.address()]));
+        let unit = conversion_unit(T::ELEMENT_TYPE, U::ELEMENT_TYPE, width);
+        let kernel = jit::load(stream.device(), &unit, "convert")?;
+        let (tiling, grid) = Tiling::new(shape.rows, shape.columns / width, 2 * batch(width));
+        let arguments = (x, out, Value(tiling), a_stride / width, out_stride / width);
+        // SAFETY: the problem stays within its buffers, whose rows are whole aligned chunks.
+        unsafe { stream.launch(&kernel, grid, arguments) }
+    })
+}

@@ -1,0 +1,55 @@
+// The adjacent elements that a thread moves in one access.
+#pragma once
+
+#include "element.cuh"
+
+template <typename T, bool PAIRED>
+struct WordOf {
+  using Type = T;
+};
+template <typename T>
+struct WordOf<T, true> {
+  using Type = u32;
+};
+
+// LENGTH elements as they are stored, so that 16-bit ones take half a register each.
+template <typename T, int LENGTH>
+struct alignas(sizeof(T) * LENGTH) Chunk {
+  static constexpr bool PAIRED = sizeof(T) == 2 && LENGTH > 1;
+  static constexpr int WORDS = PAIRED ? LENGTH / 2 : LENGTH;
+
+  typename WordOf<T, PAIRED>::Type words[WORDS];
+
+  __device__ __forceinline__ float operator[](int i) const {
+    if constexpr (PAIRED) {
+      const float2 pair = widen_pair<T>(words[i / 2]);
+      return i % 2 ? pair.y : pair.x;
+    } else {
+      return widen(words[i]);
+    }
+  }
+
+  // Element i is value(i), rounded.
+  template <typename F>
+  static __device__ __forceinline__ Chunk of(F value) {
+    Chunk chunk;
+#pragma unroll
+    for (int i = 0; i < WORDS; ++i) {
+      if constexpr (PAIRED) {
+        chunk.words[i] = narrow_pair<T>(value(2 * i), value(2 * i + 1));
+      } else {
+        chunk.words[i] = narrow<T>(value(i));
+      }
+    }
+    return chunk;
+  }
+
+  // The sum of term(element).
+  template <typename F>
+  __device__ __forceinline__ float sum(F term) const {
+    float sum = term((*this)[0]);
+#pragma unroll
+    for (int i = 1; i < LENGTH; ++i) sum += term((*this)[i]);
+    return sum;
+  }
+};

@@ -1,0 +1,68 @@
+//! The launch of `pooling.cu`.
+
+use bytemuck::{Pod, Zeroable};
+use cudalane::{Attribute, Result, Stream, Value, View, ViewMut};
+
+use super::problem::{Axis, Problem};
+use crate::Float;
+use crate::float::ElementType;
+use crate::jit::{self, Twin, Unit, twin};
+use crate::rows::team::{self, MOST_THREADS, Team, WARP};
+use crate::rows::{sources, width};
+
+/// Of the square of taps that a thread loads at a time.
+const SIDE: usize = 3;
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct Argument {
+    outputs: usize,
+    channels: usize,
+    y: Axis,
+    x: Axis,
+    across: u32,
+    counts_padding: u32,
+}
+
+const TWINS: &[Twin] =
+    &[Axis::TWIN, twin!(Argument as Problem { outputs, channels, y, x, across, counts_padding })];
+
+fn unit(element: ElementType, width: usize, averages: bool) -> Unit {
+    team::unit(false, |family| {
+        let unit = Unit::new(family, "pooling", sources!["pooling.cu"]).twins(TWINS);
+        let unit = unit.element(element).define("WIDTH", width).expects("SIDE", SIDE);
+        unit.define("SUMMARY", if averages { "Sum" } else { "Maximum" })
+    })
+}
+
+pub(crate) fn units() -> impl Iterator<Item = Unit> {
+    width::variants(width::vector)
+        .flat_map(|(element, width)| [true, false].map(|averages| unit(element, width, averages)))
+}
+
+pub(super) fn run<T: Float>(
+    stream: &Stream,
+    problem: &Problem,
+    input: View<T>,
+    output: ViewMut<T>,
+) -> Result<()> {
+    let (device, Problem { channels, y, x, .. }) = (stream.device(), *problem);
+    let addresses = [input.address(), output.address()];
+    let width = width::or_one::<T>(width::vector(T::ELEMENT_TYPE), &[channels], &addresses);
+    let kernel = jit::load(device, &unit(T::ELEMENT_TYPE, width, problem.averages), "pool")?;
+    let channels = channels / width;
+    let outputs = problem.pixels() * channels;
+
+    // Lanes share a window only as far as the GPU would otherwise have idle threads.
+    let multiprocessors = device.attribute(Attribute::MULTIPROCESSOR_COUNT)? as usize;
+    let most =
+        (multiprocessors * MOST_THREADS).div_ceil(outputs).clamp(1, WARP).next_power_of_two();
+    let squares = |axis: Axis| (axis.window as usize).div_ceil(SIDE).next_power_of_two();
+    let across = squares(x).min(most);
+    let team = Team::in_block((across * squares(y)).min(most));
+
+    let (across, counts_padding) = (across as u32, problem.counts_padding.into());
+    let argument = Argument { outputs, channels, y, x, across, counts_padding };
+    // SAFETY: both arrays hold their shapes, in whole aligned chunks, and windows are clipped.
+    unsafe { stream.launch(&kernel, team.grid(outputs, 1), (input, output, Value(argument))) }
+}

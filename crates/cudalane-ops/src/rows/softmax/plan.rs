@@ -1,0 +1,55 @@
+//! The launch of `softmax.cu`.
+
+use std::f32::consts::LOG2_E;
+
+use bytemuck::{Pod, Zeroable};
+use cudalane::{Result, Stream, Value, View, ViewMut};
+
+use super::Problem;
+use crate::Float;
+use crate::jit::{self, Twin, Unit, twin};
+use crate::plan::Target;
+use crate::rows::held_row::Variant;
+use crate::rows::{sources, width};
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct Argument {
+    rows: usize,
+    chunks: usize,
+    x_stride: usize,
+    out_stride: usize,
+    scale: f32,
+    rate: f32,
+}
+
+const TWINS: &[Twin] =
+    &[twin!(Argument as Problem { rows, chunks, x_stride, out_stride, scale, rate })];
+
+fn unit(variant: Variant) -> Unit {
+    variant.unit(|family| Unit::new(family, "softmax", sources!["softmax.cu"]).twins(TWINS))
+}
+
+pub(crate) fn units() -> impl Iterator<Item = Unit> {
+    Variant::all().map(unit)
+}
+
+pub(super) fn run<T: Float>(
+    stream: &Stream,
+    problem: &Problem,
+    target: &Target,
+    x: Option<View<T>>,
+    out: ViewMut<T>,
+) -> Result<()> {
+    let Problem { shape, x_stride, out_stride, scale, is_log } = *problem;
+    let sizes = [shape.columns, x_stride, out_stride];
+    let addresses = [x.map_or(0, |x| x.address()), out.address()];
+    let width = width::or_one::<T>(width::vector(T::ELEMENT_TYPE), &sizes, &addresses);
+    let (variant, grid) = Variant::choose(shape, width, target);
+    let kernel = jit::load(stream.device(), &unit(variant), "softmax_rows")?;
+    let [chunks, x_stride, out_stride] = sizes.map(|size| size / width);
+    let rate = (scale * LOG2_E).min(f32::MAX);
+    let argument = Argument { rows: shape.rows, chunks, x_stride, out_stride, scale, rate };
+    // SAFETY: the problem stays within its buffers, whose rows are whole aligned chunks.
+    unsafe { stream.launch(&kernel, grid, (x, out, Value(argument), is_log)) }
+}
