@@ -21,6 +21,8 @@ mod catalogue;
 mod conv;
 #[cfg(feature = "float")]
 mod cpu_product;
+#[cfg(feature = "float")]
+mod divisor;
 mod dry_run;
 #[cfg(feature = "field")]
 pub mod field;
@@ -45,7 +47,7 @@ mod tensor_map;
 #[cfg(feature = "float")]
 pub use activation::Activation;
 #[cfg(feature = "float")]
-pub use attention::Attention;
+pub use attention::{Attention, AttentionExtras};
 pub use catalogue::{Operation, precompile, preload};
 #[doc(hidden)]
 pub use catalogue::{portable_sources, shipped_sources, sources};

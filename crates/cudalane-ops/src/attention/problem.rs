@@ -1,4 +1,4 @@
-//! A checked problem, and where its rows lie.
+//! A checked problem.
 //!
 //! A "head" here is one key and value head of one batch entry. The query heads that share it are
 //! interleaved into its "rows", as `kernels/problem.cuh` describes.
@@ -6,91 +6,148 @@
 use cudalane::{Error, ErrorKind, Result};
 
 use super::Attention;
+use super::layout::{Strides, axes_nest, check_array, dense};
+use crate::float::ElementType;
 
 pub(super) const OPERATION: &str = "attention";
 pub(super) const MAX_DIMENSION: usize = 256;
 /// The most keys or rows in a head. Kernels hold differences of positions in 32 bits.
-const MAX_LENGTH: usize = 1 << 30;
+pub(super) const MAX_LENGTH: usize = 1 << 30;
 
-/// Distances in elements between batch entries, heads and positions.
-pub(super) type Strides = [usize; 3];
+/// The lengths of those extra arrays that a call has.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct ExtraLengths {
+    pub key_lengths: Option<usize>,
+    pub query_offsets: Option<usize>,
+    pub block_table: Option<usize>,
+    pub boolean_mask: Option<usize>,
+    pub additive_mask: Option<usize>,
+    pub log_sum_exp: Option<usize>,
+}
 
-/// A problem with at least one output element, whose arrays are long enough.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) struct Pages {
+    pub count: usize,
+    pub size: usize,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Mask {
+    pub is_additive: bool,
+    /// Between batch entries, heads, queries and keys.
+    pub strides: [usize; 4],
+}
+
+/// A problem with at least one element to write, whose arrays are long enough.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Problem {
+    pub element: ElementType,
+    pub batch: usize,
     /// Over the whole batch.
     pub heads: usize,
     pub heads_per_batch: usize,
     pub group: usize,
+    /// This, `rows` and `keys` are the most in any batch entry.
+    pub queries: usize,
     pub rows: usize,
     pub keys: usize,
+    /// Either dimension may be zero.
     pub dimension: usize,
+    pub value_dimension: usize,
+    /// A window sets it too.
     pub causal: bool,
+    /// `None` if it would hide nothing.
+    pub window: Option<usize>,
     pub scale: f32,
+    pub softcap: Option<f32>,
     pub q: Strides,
     pub k: Strides,
     pub v: Strides,
     pub out: Strides,
+    pub has_key_lengths: bool,
+    /// How many queries a packed Q has. Its batch strides are then zero.
+    pub packed_queries: Option<usize>,
+    /// This and the mask are `None` if there are no keys.
+    pub pages: Option<Pages>,
+    pub mask: Option<Mask>,
+    pub log_sum_exp: Option<Strides>,
 }
 
 impl Problem {
-    /// Checks `options` against the lengths of Q, K, V and the output. Gives `None` if the output
-    /// is empty.
-    pub fn check(options: &Attention, lengths: [usize; 4]) -> Result<Option<Self>> {
-        let &Attention { batch, heads, key_heads, queries, keys, dimension, causal, .. } = options;
-        if dimension > MAX_DIMENSION {
-            return invalid(format!("the dimension is {dimension}; the limit is {MAX_DIMENSION}"));
-        }
-        if !heads.is_multiple_of(key_heads) {
-            return invalid(format!(
-                "{heads} query heads are not a multiple of {key_heads} key and value heads"
-            ));
-        }
-        if let Some(scale) = options.scale.filter(|scale| !scale.is_finite()) {
-            return invalid(format!("the scale is {scale}; it must be finite"));
-        }
-        if keys > MAX_LENGTH {
-            return invalid(format!("there are {keys} keys; the limit is {MAX_LENGTH}"));
-        }
-        let group = heads.checked_div(key_heads).unwrap_or(0);
-        let rows = queries.saturating_mul(group);
-        if rows > MAX_LENGTH {
-            return invalid(format!(
-                "{queries} queries in each of {group} heads share a key head; the limit is \
-                 {MAX_LENGTH} in all"
-            ));
-        }
+    /// Checks `options` against the lengths of Q, K, V and the output, and of the `extras`. Gives
+    /// `None` if there is nothing to write.
+    pub fn check(
+        options: &Attention,
+        element: ElementType,
+        lengths: [usize; 4],
+        extras: ExtraLengths,
+    ) -> Result<Option<Self>> {
+        let &Attention { batch, heads, key_heads, keys, dimension, packed_queries, .. } = options;
+        let value_dimension = options.value_dimension;
+        let group = check_scalars(options)?;
+        check_tables(options, &extras)?;
 
-        let like_q = [batch, heads, queries, dimension];
-        let like_k = [batch, key_heads, keys, dimension];
-        let q = check_array("Q", like_q, options.q_strides, lengths[0])?;
-        let k = check_array("K", like_k, options.k_strides, lengths[1])?;
-        let v = check_array("V", like_k, options.v_strides, lengths[2])?;
-        let out = check_array("the output", like_q, options.out_strides, lengths[3])?;
-        if like_q.contains(&0) {
+        let [entries, positions] = packed_queries.map_or([batch, options.queries], |all| [1, all]);
+        let like_q = |name, channels: usize, strides: Option<Strides>, length| {
+            let sizes = [entries, heads, positions, channels];
+            let by_token = packed_queries.map(|_| [0, channels, heads.saturating_mul(channels)]);
+            check_array(name, sizes, strides.or(by_token).unwrap_or(dense(sizes)), length)
+        };
+        let like_k = |name, channels, strides: Option<Strides>, length| {
+            let Pages { count, size } = options.pages.unwrap_or(Pages { count: batch, size: keys });
+            let sizes = [count, key_heads, size, channels];
+            check_array(name, sizes, strides.unwrap_or(dense(sizes)), length)
+        };
+        let q = like_q("Q", dimension, options.q_strides, lengths[0])?;
+        let k = like_k("K", dimension, options.k_strides, lengths[1])?;
+        let v = like_k("V", value_dimension, options.v_strides, lengths[2])?;
+        let out = like_q("the output", value_dimension, options.out_strides, lengths[3])?;
+        let log_sum_exp = extras.log_sum_exp.map(|length| {
+            like_q("the log-sum-exp", 1, Some(dense([entries, heads, positions, 1])), length)
+        });
+        let (log_sum_exp, mask) = (log_sum_exp.transpose()?, check_mask(options, &extras)?);
+
+        let queries = options.queries.min(positions);
+        if [batch, heads, queries].contains(&0) || value_dimension == 0 && log_sum_exp.is_none() {
             return Ok(None);
         }
-        if !axes_nest(like_q, out) {
+        let out_sizes = [entries, heads, positions, value_dimension];
+        if !axes_nest(out_sizes, out) {
             return invalid(format!(
-                "the output's strides {out:?} overlap or interleave for the shape {like_q:?}"
+                "the output's strides {out:?} overlap or interleave for the shape {out_sizes:?}"
             ));
         }
-        let scale = options.scale.unwrap_or((dimension as f64).sqrt().recip() as f32);
-        // Each head has output elements of its own, so their number cannot overflow.
-        let (heads, heads_per_batch) = (batch * key_heads, key_heads);
+        // Unless the queries are packed, each of these has a result of its own.
+        let all_rows = batch.checked_mul(heads).and_then(|heads| heads.checked_mul(queries));
+        if all_rows.is_none_or(|rows| rows > isize::MAX as usize) {
+            let message =
+                format!("{batch} entries of {heads} heads and {queries} queries are too many");
+            return Err(Error::new(ErrorKind::Overflow, OPERATION, message));
+        }
         Ok(Some(Self {
-            heads,
-            heads_per_batch,
+            element,
+            batch,
+            heads: batch * key_heads,
+            heads_per_batch: key_heads,
             group,
-            rows,
+            queries,
+            rows: queries * group,
             keys,
             dimension,
-            causal,
-            scale,
+            value_dimension,
+            causal: options.causal || options.window.is_some(),
+            window: options.window.filter(|&window| window < keys),
+            scale: options.scale.unwrap_or((dimension.max(1) as f64).sqrt().recip() as f32),
+            softcap: options.softcap,
             q,
             k,
             v,
             out,
+            has_key_lengths: extras.key_lengths.is_some(),
+            packed_queries,
+            pages: options.pages.filter(|_| keys > 0),
+            mask: mask.filter(|_| keys > 0),
+            log_sum_exp,
         }))
     }
 
@@ -99,35 +156,28 @@ impl Problem {
         self.heads * self.rows.div_ceil(block_rows)
     }
 
-    /// Whether each row of every array is whole float4s, given that the arrays start on one.
+    /// The channels that a kernel needs room for.
+    pub fn channels(&self) -> usize {
+        self.dimension.max(self.value_dimension).max(1)
+    }
+
+    /// The most keys that the queries of one batch entry see between them.
+    pub fn seen_keys(&self) -> usize {
+        self.window.map_or(self.keys, |window| self.keys.min(window + self.queries - 1))
+    }
+
+    /// Whether each row of Q, K, V and the output is whole 16-byte vectors, given that the arrays
+    /// start on one.
     pub fn has_aligned_rows(&self) -> bool {
         let strides = [self.q, self.k, self.v, self.out];
-        strides.as_flattened().iter().chain([&self.dimension]).all(|n| n.is_multiple_of(4))
+        let mut sizes =
+            strides.as_flattened().iter().chain([&self.dimension, &self.value_dimension]);
+        sizes.all(|size| size.is_multiple_of(16 / self.element.bytes()))
     }
 
-    /// How many keys the causal mask leaves to the first query. It may be negative.
-    pub fn first_visible(&self) -> isize {
-        self.keys as isize + 1 - (self.rows / self.group) as isize
-    }
-
-    /// How many keys, from the first, `row` attends to.
-    pub fn visible_keys(&self, row: usize) -> usize {
-        if self.causal {
-            (row / self.group).saturating_add_signed(self.first_visible())
-        } else {
-            self.keys
-        }
-    }
-
-    /// The offset of `key` in K or V.
-    pub fn key_offset(&self, strides: Strides, head: usize, key: usize) -> usize {
-        offset(strides, [head / self.heads_per_batch, head % self.heads_per_batch, key])
-    }
-
-    /// The offset of `row` in Q or the output.
-    pub fn row_offset(&self, strides: Strides, head: usize, row: usize) -> usize {
-        let query_head = head % self.heads_per_batch * self.group + row % self.group;
-        offset(strides, [head / self.heads_per_batch, query_head, row / self.group])
+    /// Whether a soft cap or an additive mask changes the scores' values.
+    pub fn rescores(&self) -> bool {
+        self.softcap.is_some() || self.mask.is_some_and(|mask| mask.is_additive)
     }
 }
 
@@ -135,46 +185,94 @@ fn invalid<T>(message: String) -> Result<T> {
     Err(Error::new(ErrorKind::InvalidInput, OPERATION, message))
 }
 
-fn offset(strides: Strides, index: [usize; 3]) -> usize {
-    strides.iter().zip(index).map(|(stride, index)| stride * index).sum()
-}
-
-/// Checks that an array fits in `length` elements. Returns its strides, with zero for each axis
-/// that is never stepped along.
-fn check_array(
-    name: &str,
-    sizes: [usize; 4],
-    strides: Option<Strides>,
-    length: usize,
-) -> Result<Strides> {
-    if sizes.contains(&0) {
-        return Ok([0; 3]);
-    }
-    let [_, heads, positions, dimension] = sizes;
-    let head = positions.saturating_mul(dimension);
-    let strides = strides.unwrap_or([head.saturating_mul(heads), head, dimension]);
-    let needed = (0..3).try_fold(dimension, |end, axis| {
-        end.checked_add((sizes[axis] - 1).checked_mul(strides[axis])?)
-    });
-    let (kind, needs) = match needed {
-        Some(needed) if needed <= length => {
-            return Ok(std::array::from_fn(|axis| if sizes[axis] > 1 { strides[axis] } else { 0 }));
+/// Returns how many query heads share a key head.
+fn check_scalars(options: &Attention) -> Result<usize> {
+    let &Attention { heads, key_heads, queries, keys, .. } = options;
+    for (name, size) in [("", options.dimension), ("value ", options.value_dimension)] {
+        if size > MAX_DIMENSION {
+            return invalid(format!("the {name}dimension is {size}; the limit is {MAX_DIMENSION}"));
         }
-        Some(needed) => (ErrorKind::InvalidInput, needed.to_string()),
-        None => (ErrorKind::Overflow, "more than can be addressed".into()),
-    };
-    let message = format!(
-        "{name} has {length} elements, but the shape {sizes:?} with strides {strides:?} needs \
-         {needs}"
-    );
-    Err(Error::new(kind, OPERATION, message))
+    }
+    if !heads.is_multiple_of(key_heads) {
+        return invalid(format!(
+            "{heads} query heads are not a multiple of {key_heads} key and value heads"
+        ));
+    }
+    if let Some(scale) = options.scale.filter(|scale| !scale.is_finite()) {
+        return invalid(format!("the scale is {scale}; it must be finite"));
+    }
+    if let Some(cap) = options.softcap.filter(|&cap| !cap.is_finite() || cap <= 0.0) {
+        return invalid(format!("the soft cap is {cap}; it must be finite and above 0"));
+    }
+    if options.window == Some(0) {
+        return invalid("the window is 0; it must be at least 1, for the query's own key".into());
+    }
+    if keys > MAX_LENGTH {
+        return invalid(format!("there are {keys} keys; the limit is {MAX_LENGTH}"));
+    }
+    let group = heads.checked_div(key_heads).unwrap_or(0);
+    if queries.saturating_mul(group) > MAX_LENGTH {
+        return invalid(format!(
+            "{queries} queries in each of {group} heads share a key head; the limit is \
+             {MAX_LENGTH} in all"
+        ));
+    }
+    Ok(group)
 }
 
-/// Whether each axis, taken by rising stride, steps over all of the ones before it.
-fn axes_nest(sizes: [usize; 4], strides: Strides) -> bool {
-    let mut axes = [0, 1, 2].map(|axis| (strides[axis], sizes[axis]));
-    axes.sort_unstable();
-    let step_over =
-        |extent, (stride, size)| (stride >= extent).then(|| extent + stride * (size - 1));
-    axes.into_iter().filter(|&(_, size)| size > 1).try_fold(sizes[3], step_over).is_some()
+/// Checks the key lengths, the query offsets and the block table, with the options that they need.
+fn check_tables(options: &Attention, extras: &ExtraLengths) -> Result<()> {
+    let &Attention { batch, keys, packed_queries, pages, .. } = options;
+    for (option, has_option, table, has_table) in [
+        (
+            "packed_queries",
+            packed_queries.is_some(),
+            "query_offsets",
+            extras.query_offsets.is_some(),
+        ),
+        ("pages", pages.is_some(), "block_table", extras.block_table.is_some()),
+    ] {
+        if has_option != has_table {
+            let (given, missing) = if has_option { (option, table) } else { (table, option) };
+            return invalid(format!("the call has `{given}`, so it needs `{missing}` too"));
+        }
+    }
+    if let Some(length) = extras.key_lengths.filter(|&length| length != batch) {
+        return invalid(format!("there are {length} key lengths for a batch of {batch}"));
+    }
+    if let Some(length) = extras.query_offsets.filter(|length| length.checked_sub(1) != Some(batch))
+    {
+        return invalid(format!(
+            "there are {length} query offsets for a batch of {batch}, which needs one more than that"
+        ));
+    }
+    let Some((Pages { count, size }, length)) = pages.zip(extras.block_table) else {
+        return Ok(());
+    };
+    if size == 0 || count == 0 && batch > 0 && keys > 0 {
+        return invalid(format!("a cache of {count} pages of {size} keys has room for none"));
+    }
+    let width = keys.div_ceil(size);
+    if batch.checked_mul(width) != Some(length) {
+        return invalid(format!(
+            "the block table has {length} elements, but {keys} keys in pages of {size} need the \
+             shape [{batch}, {width}]"
+        ));
+    }
+    Ok(())
+}
+
+fn check_mask(options: &Attention, extras: &ExtraLengths) -> Result<Option<Mask>> {
+    let (length, is_additive) = match (extras.boolean_mask, extras.additive_mask) {
+        (None, None) => return Ok(None),
+        (Some(length), None) => (length, false),
+        (None, Some(length)) => (length, true),
+        (Some(_), Some(_)) => {
+            return invalid("the call has a boolean and an additive mask; it takes one".into());
+        }
+    };
+    let sizes = [options.batch, options.heads, options.queries, options.keys];
+    let [entry, head, query] = dense(sizes);
+    let strides = options.mask_strides.unwrap_or([entry, head, query, 1]);
+    Ok(Some(Mask { is_additive, strides: check_array("the mask", sizes, strides, length)? }))
 }

@@ -53,6 +53,7 @@ impl Family {
         const COMMON: Files = files![
             "../cuda/common/activation.cuh",
             "../cuda/common/base.cuh",
+            "../cuda/common/divisor.cuh",
             "../cuda/common/element.cuh",
             "../cuda/common/split_f16.cuh",
             "../cuda/common/split_tf32.cuh",

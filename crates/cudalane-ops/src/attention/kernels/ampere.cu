@@ -56,6 +56,7 @@ struct Shared {
   };
   float4 value_undo[CHANNELS / 4];
   u32 largest_value[WARPS];
+  Head head;  // For the masks, the pages and the epilogue, so that it takes no registers.
 
   // A row's offset and total over the earlier segments. There is room only in Q's padding.
   __device__ __forceinline__ float2& earlier(u32 row) {
@@ -162,19 +163,36 @@ __device__ __forceinline__ void multiply(Columns (&scores)[KEY_STEPS], const Spl
   }
 }
 
-// Hides the keys that the warp's rows do not attend to, in the tile from `first_key`.
+// Applies the soft cap and the masks to the warp's rows, in the tile from `first_key`.
 __device__ __forceinline__ void mask(Columns (&scores)[KEY_STEPS], const Problem& problem,
-                                     u32 first_row, u32 first_key) {
-  // Otherwise the compiler holds each row's count in a register for the whole loop.
+                                     const Head& head, u32 first_row, u32 first_key) {
+  // Otherwise the compiler holds each row's number in a register for the whole loop.
   asm volatile("" : "+r"(first_row));
+  first_key += Columns::column(0);
+  const auto column = [](int i) { return i / 2 * MMA_N + i % 2; };
+  const auto of_row = [&](int r) {
+    return [&scores, r](int i) -> float& { return scores[i / 4](r, i % 4); };
+  };
+  if (problem.adjusts_scores()) {
+    // Each turn takes the first row and moves it to the end, so that the code appears once.
+#pragma unroll 1
+    for (int r = 0; r < THREAD_ROWS; ++r) {
+      adjust_scores<f32, KEY_STEPS * 4>(problem, head, first_row + Columns::row(r),
+                                        ScoreScale(problem.scale).factor, LOWEST_ADJUSTED,
+                                        first_key, column, of_row(0));
+#pragma unroll
+      for (int i = 0; i < KEY_STEPS * 4; ++i) {
+        const float adjusted = of_row(0)(i);
+#pragma unroll
+        for (int next = 1; next < THREAD_ROWS; ++next) of_row(next - 1)(i) = of_row(next)(i);
+        of_row(THREAD_ROWS - 1)(i) = adjusted;
+      }
+    }
+  }
 #pragma unroll
   for (int r = 0; r < THREAD_ROWS; ++r) {
-    const int visible =
-        problem.visible_keys(first_row + Columns::row(r)) - first_key - Columns::column(0);
-#pragma unroll
-    for (int i = 0; i < KEY_STEPS * 4; ++i) {
-      if (i / 2 * MMA_N + i % 2 >= visible) scores[i / 4](r, i % 4) = minus_infinity();
-    }
+    const Span visible = head.visible(problem, first_row + Columns::row(r));
+    hide_outside<KEY_STEPS * 4>(visible, first_key, column, of_row(r));
   }
 }
 
@@ -283,7 +301,7 @@ struct Rows {
     for (int i = 0; i < CHANNEL_STEPS * 4; ++i) {
       const u32 channel = Columns::column(i);
       float& sum = sums[i / 4](r, i % 4);
-      if (channel < problem.dimension) sum = fmaf(source[channel], rescale, sum);
+      if (channel < problem.value_dimension) sum = fmaf(source[channel], rescale, sum);
     }
   }
 
@@ -307,10 +325,11 @@ struct Rows {
         const float2 pair = {sums[i / 4](r, i % 4) * normalise,
                              sums[i / 4](r, i % 4 + 1) * normalise};
         if (aligned) {
-          if (channel < problem.dimension) *reinterpret_cast<float2*>(target + channel) = pair;
+          if (channel < problem.value_dimension)
+            *reinterpret_cast<float2*>(target + channel) = pair;
         } else {
-          if (channel < problem.dimension) target[channel] = pair.x;
-          if (channel + 1 < problem.dimension) target[channel + 1] = pair.y;
+          if (channel < problem.value_dimension) target[channel] = pair.x;
+          if (channel + 1 < problem.value_dimension) target[channel + 1] = pair.y;
         }
       }
     };
@@ -323,11 +342,12 @@ __device__ __forceinline__ void stage_queries(Shared& shared, const Problem& pro
                                               const float* q, const Head& head, u32 first_row,
                                               float4 (&key_scales)[QUADS]) {
   for (u32 row = threadIdx.x; row < BLOCK_ROWS; row += THREADS) {
-    shared.query_offsets[row] = head.row(problem.q, problem.group, first_row + row);
+    shared.query_offsets[row] = head.row(problem, problem.q, first_row + row);
   }
+  if (threadIdx.x == 0) shared.head = head;
   __syncthreads();
   Staged<BLOCK_ROWS> staged;
-  staged.fetch(problem, problem.rows - first_row,
+  staged.fetch(problem, problem.dimension, head.rows(problem) - first_row,
                [&](int step) { return q + shared.query_offsets[staged_row(step)]; });
   const ScoreScale scale(problem.scale);
 #pragma unroll
@@ -384,7 +404,7 @@ struct Epilogue {
   __device__ __forceinline__ u32 finish(Shared& shared, Rows& rows, bool first, bool last,
                                         u32 largest_value) const {
     const float enough = __uint_as_float(largest_value) * (SMALLEST_SUM * WEIGHT_SCALE);
-    const Head head(problem, task.head);
+    const Head head = shared.head;
     u32 failed = 0;
 #pragma unroll
     for (int r = 0; r < THREAD_ROWS; ++r) {
@@ -393,22 +413,24 @@ struct Epilogue {
       const bool leads = threadIdx.x % ROW_LANES == 0;
       const u64 piece = split.piece(problem, task.head, row);
       float* target =
-          out + (partials ? piece * problem.dimension : head.row(problem.out, problem.group, row));
+          out + (partials ? piece * problem.value_dimension : head.row(problem, problem.out, row));
       float total = lanes_sum(rows.total[r], ROW_LANES);
       if (!first) {
         const float2 earlier = shared.earlier(block_row);
         const float rescale = fast_exp2(earlier.x - rows.offset[r]);
         total = fmaf(earlier.y, rescale, total);
-        if (row < problem.rows) rows.add(problem, r, rescale, target);
+        if (row < head.rows(problem)) rows.add(problem, r, rescale, target);
         __syncwarp();
       }
       if (!last && leads) shared.earlier(block_row) = {rows.offset[r], total};
       const float largest = __uint_as_float(rows.largest_sum(r));
-      if (row >= problem.rows) continue;
+      if (row >= head.rows(problem)) continue;
 
-      const bool accurate = largest <= F32_MAX && (total == 0.0f || largest >= enough);
+      const bool accurate = largest <= F32_MAX && (total == 0.0f || largest >= enough) &&
+                            is_offset_in_range(rows.offset[r]);
       if (!accurate) failed |= 1u << block_row / tiled::BLOCK_ROWS;
       if (partials && leads) partials[piece] = {rows.offset[r], 1.0f, total};
+      if (!partials && leads) head.store_log_sum_exp(problem, row, rows.offset[r], total);
       const float divisor = partials || total == 0.0f ? WEIGHT_SCALE : total * WEIGHT_SCALE;
       rows.store(problem, r, last ? 1.0f / divisor : 1.0f, target);
     }
@@ -424,22 +446,24 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
   Shared& shared = *reinterpret_cast<Shared*>(shared_words);
   allow_next_kernel();
   const Task task(problem, BLOCK_ROWS, section_heads);
+  wait_for_previous_kernel();
   const Head head(problem, task.head);
+  if (task.first_row >= head.rows(problem)) return;
   const u32 warp = warp_uniform(threadIdx.x / WARP);
   const u32 first_row = task.first_row + warp * WARP_ROWS;
-  const u32 begin = blockIdx.y * split.keys;
-  const u32 end = min(begin + split.keys, problem.visible_keys(task.first_row + BLOCK_ROWS - 1));
+  const Span span = split.keys(problem, head, task.first_row, BLOCK_ROWS);
+  const u32 begin = span.begin, end = span.end;
   const u32 warp_end =
-      first_row < problem.rows ? problem.visible_keys(first_row + WARP_ROWS - 1) : 0;
-  const u32 unmasked = problem.visible_keys(first_row);
-  const float* keys = k + head.keys(problem.k) + begin * problem.k.position;
-  const float* values = v + head.keys(problem.v) + begin * problem.v.position;
+      first_row < head.rows(problem) ? head.visible(problem, first_row + WARP_ROWS - 1).end : 0;
+  const Span unmasked = head.unmasked(problem, first_row, WARP_ROWS);
+  const float* keys = k + head.first_key(problem.k) + begin * problem.k.position;
+  const float* values = v + head.first_key(problem.v) + begin * problem.v.position;
 
   Staged<TILE_KEYS> staged;
-  staged.fetch(problem, end - begin, keys, problem.k.position);
+  staged.fetch(problem, head, k, problem.k, problem.dimension, keys, begin, end);
   float4 key_scales[QUADS];
   stage_queries(shared, problem, q, head, task.first_row, key_scales);
-  const float factor = ScoreScale(problem.scale).factor;
+  const float factor = weight_factor(problem, ScoreScale(problem.scale).factor);
 
   Rows rows;
   u32 largest_value = 0;
@@ -453,7 +477,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
     for (; key < segment_end; key += TILE_KEYS) {
 #pragma unroll
       for (int quad = 0; quad < QUADS; ++quad) staged.store(shared.keys, quad, key_scales[quad]);
-      staged.fetch(problem, end - key, values, problem.v.position);
+      staged.fetch(problem, shared.head, v, problem.v, problem.value_dimension, values, key, end);
       keys += TILE_KEYS * problem.k.position;
       values += TILE_KEYS * problem.v.position;
       __syncthreads();
@@ -462,12 +486,13 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
       if (key < warp_end) {
         Columns scores[KEY_STEPS];
         multiply(scores, shared.queries + warp * WARP_ROWS, shared.keys);
-        if (key + TILE_KEYS > unmasked) mask(scores, problem, first_row, key);
+        if (!unmasked.covers(key, TILE_KEYS)) mask(scores, problem, shared.head, first_row, key);
         rows.raise(scores, factor);
         rows.weigh(weights, scores, factor);
       }
       largest_value = max(largest_value, stage_values(shared, staged));
-      staged.fetch(problem, end - key - TILE_KEYS, keys, problem.k.position);
+      staged.fetch(problem, shared.head, k, problem.k, problem.dimension, keys, key + TILE_KEYS,
+                   end);
       __syncthreads();
       if (key < warp_end) rows.accumulate(weights, shared);
     }

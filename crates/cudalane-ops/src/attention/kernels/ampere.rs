@@ -2,11 +2,13 @@
 
 use std::sync::LazyLock;
 
-use cudalane::{Grid, Result, ViewMut};
+use cudalane::{Grid, Result};
 
 use super::super::problem::Problem;
+use super::argument::HEAD_BYTES;
 use super::work::{Work, elements, overlapped, ragged};
-use super::{Call, MAX_BLOCKS, merge};
+use super::{Call, MAX_BLOCKS, Output, merge};
+use crate::float::ElementType;
 use crate::jit::{self, Family, Unit, files};
 use crate::plan::{Costs, SplitK, Target};
 
@@ -43,15 +45,17 @@ pub static TILES: LazyLock<[Tile; 8]> = LazyLock::new(|| {
 impl Tile {
     fn new(channels: usize, m_tiles: usize, tile_keys: usize, resident: usize) -> Self {
         let block_rows = WARPS * m_tiles * MMA_M;
-        // Padded rows of Q, K and V, a scale for each channel of V, and a word for each warp.
+        // Padded rows of Q, K and V, a scale for each channel of V, a word for each warp, and the head.
         let rows = (block_rows + 2 * tile_keys) * (channels * 4 + 16);
-        let shared_bytes = (rows + channels * 4 + WARPS * 4).next_multiple_of(16);
+        let shared_bytes = (rows + channels * 4 + WARPS * 4 + HEAD_BYTES).next_multiple_of(16);
         let files = files![
             "ampere.cu",
             "staging.cuh",
             "tensor_cores.cuh",
             "tiled.cuh",
+            "channels.cuh",
             "query.cuh",
+            "scores.cuh",
             "split_k.cuh",
             "problem.cuh"
         ];
@@ -68,8 +72,9 @@ impl Tile {
     }
 
     pub fn serves(&self, problem: &Problem, target: &Target) -> bool {
-        let narrowest = TILES.iter().find(|tile| tile.channels >= problem.dimension);
-        narrowest.is_some_and(|tile| tile.channels == self.channels)
+        let narrowest = TILES.iter().find(|tile| tile.channels >= problem.channels());
+        problem.element == ElementType::F32
+            && narrowest.is_some_and(|tile| tile.channels == self.channels)
             && self.shared_bytes <= target.shared_bytes
             && problem.row_blocks(self.block_rows) <= MAX_BLOCKS
     }
@@ -93,7 +98,7 @@ impl Tile {
         let row_blocks = problem.rows.div_ceil(self.block_rows) as f64;
         let warps = problem.rows.div_ceil(self.block_rows / WARPS) as f64 / row_blocks;
         let queries = (problem.rows * problem.dimension) as f64 / row_blocks;
-        let ragged = ragged(problem) * problem.dimension as f64 / self.channels as f64;
+        let ragged = ragged(problem) * problem.channels() as f64 / self.channels as f64;
         let busy = work.busy(
             per_block + queries * per_query,
             per_tile + warps * per_warp + ragged * per_ragged,
@@ -108,17 +113,20 @@ impl Tile {
             + merge::estimate(problem, split, target, merging)
     }
 
-    pub fn run(&self, call: Call, split: SplitK, out: ViewMut<'_, f32>) -> Result<()> {
+    pub fn run(&self, call: Call, split: SplitK, out: Output) -> Result<()> {
         let Call { stream, problem, argument, q, k, v, .. } = call;
         let kernel = jit::load(stream.device(), &self.unit, "attention_ampere")?;
-        let section_heads = call.section_heads(2 * split.k_per_split * problem.dimension * 4)?;
+        let section_heads = call.section_heads(2 * split.k_per_split * problem.channels() * 4)?;
         let blocks = (problem.row_blocks(self.block_rows), split.splits);
-        let grid = Grid::new(blocks, THREADS).shared_memory(self.shared_bytes);
+        let grid =
+            Grid::new(blocks, THREADS).shared_memory(self.shared_bytes).overlap_previous(true);
         merge::run(call, split, out, |results| {
             let (splits, merge::Results { out, partials, .. }) = (results.splits(), results);
-            let arguments = (argument, q, k, v, out, partials, splits, section_heads);
-            // SAFETY: the arguments match ampere.cu, which stays within the rows that `Problem`
-            // checked and the workspaces sized for this split.
+            let implicit = call.implicit(out.log_sum_exp);
+            let arguments =
+                (argument, q, k, v, out.values, partials, splits, section_heads, implicit);
+            // SAFETY: the arguments match ampere.cu, which first waits for the previous kernel, and
+            // stays within the arrays that `Problem` checked and the workspaces sized for this split.
             unsafe { stream.launch(&kernel, grid, arguments) }
         })
     }

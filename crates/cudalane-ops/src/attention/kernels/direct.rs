@@ -2,11 +2,13 @@
 
 use std::sync::LazyLock;
 
-use cudalane::{Grid, Result, ViewMut};
+use cudalane::{Grid, Result};
 
 use super::super::problem::Problem;
 use super::work::{elements, overlapped, ragged};
-use super::{Call, MAX_BLOCKS, PROBLEM, STRIDES};
+use super::{Call, MAX_BLOCKS, Output, PROBLEM, STRIDES};
+use crate::divisor::DIVISOR;
+use crate::float::ElementType;
 use crate::jit::{self, Family, Twin, Unit, files};
 use crate::plan::{Costs, Target};
 
@@ -17,18 +19,23 @@ const RESIDENT_BLOCKS: usize = 4;
 const LANE_CHANNELS: usize = 8;
 const STEP_KEYS: usize = 4;
 
-pub static UNIT: LazyLock<Unit> = LazyLock::new(|| {
-    const TWINS: &[Twin] = &[STRIDES, PROBLEM];
-    Unit::new(Family::Portable, "attention-direct", files!["direct.cu", "query.cuh", "problem.cuh"])
-        .twins(TWINS)
-        .expects("THREADS", THREADS)
-        .expects("4 * QUADS", LANE_CHANNELS)
-        .expects("STEP_KEYS", STEP_KEYS)
+/// In the order of [`ElementType::ALL`].
+pub static UNITS: LazyLock<[Unit; 3]> = LazyLock::new(|| {
+    const TWINS: &[Twin] = &[DIVISOR, STRIDES, PROBLEM];
+    let files = files!["direct.cu", "channels.cuh", "query.cuh", "scores.cuh", "problem.cuh"];
+    ElementType::ALL.map(|element| {
+        Unit::new(Family::Portable, "attention-direct", files)
+            .element(element)
+            .twins(TWINS)
+            .expects("THREADS", THREADS)
+            .expects("4 * QUADS", LANE_CHANNELS)
+            .expects("STEP_KEYS", STEP_KEYS)
+    })
 });
 
 /// How many lanes share a row.
 fn lanes(problem: &Problem) -> usize {
-    problem.dimension.div_ceil(LANE_CHANNELS).next_power_of_two()
+    problem.channels().div_ceil(LANE_CHANNELS).next_power_of_two()
 }
 
 fn blocks(problem: &Problem) -> usize {
@@ -52,10 +59,13 @@ pub fn estimate(problem: &Problem, target: &Target, costs: &Costs) -> f64 {
     launch + overlapped([busy, waiting, elements(problem, target) * per_element])
 }
 
-pub fn run(call: Call, out: ViewMut<'_, f32>) -> Result<()> {
+pub fn run(call: Call, out: Output) -> Result<()> {
     let Call { stream, problem, argument, q, k, v, .. } = call;
-    let kernel = jit::load(stream.device(), &UNIT, "attention_direct")?;
-    let grid = Grid::new(blocks(problem), THREADS);
-    // SAFETY: the arguments match direct.cu, which stays within the rows that `Problem` checked.
-    unsafe { stream.launch(&kernel, grid, (argument, q, k, v, out, lanes(problem) as u32)) }
+    let kernel = jit::load(stream.device(), &UNITS[problem.element as usize], "attention_direct")?;
+    let grid = Grid::new(blocks(problem), THREADS).overlap_previous(true);
+    let implicit = call.implicit(out.log_sum_exp);
+    let arguments = (argument, q, k, v, out.values, lanes(problem) as u32, implicit);
+    // SAFETY: the arguments match direct.cu, which first waits for the previous kernel, and stays
+    // within the arrays that `Problem` checked.
+    unsafe { stream.launch(&kernel, grid, arguments) }
 }

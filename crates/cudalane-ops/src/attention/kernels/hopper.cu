@@ -17,6 +17,7 @@
 // The build defines SUBTILES, TILE_KEYS, CONSUMERS and STAGES.
 
 #include "pack.cuh"
+#include "redo.cuh"
 #include "tensor_cores.cuh"
 #include "tma.cuh"
 #include "wgmma_registers.cuh"
@@ -44,12 +45,15 @@ struct Shared {
   u8 queries[CONSUMERS][2 * Q_PART_BYTES];
   Mbarrier full[STAGES];
   Mbarrier empty[STAGES];
+  Head head;  // For the masks and the epilogue, so that it takes no registers.
 };
 
-// How many tiles of keys the `count` rows from `first_row` attend to.
-__device__ __forceinline__ u32 tiles_seen(const Problem& problem, u32 first_row, u32 count) {
-  if (first_row >= problem.rows) return 0;
-  return ceil_div<u32>(problem.visible_keys(first_row + count - 1), TILE_KEYS);
+// The tiles of keys that the `count` rows from `first_row` attend to.
+__device__ __forceinline__ Span tiles_seen(const Problem& problem, const Head& head, u32 first_row,
+                                           u32 count) {
+  if (first_row >= head.rows(problem)) return {};
+  const Span keys = head.visible_to_any(problem, first_row, count);
+  return {keys.begin / TILE_KEYS, ceil_div<u32>(keys.end, TILE_KEYS)};
 }
 
 // A consumer's end of the ring.
@@ -91,8 +95,7 @@ struct Queries {
     float x[CHANNELS / 2];
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
-      const u32 row = min(first_row + accumulator_row(2 * r), problem.rows - 1);
-      const float* source = q + head.row(problem.q, problem.group, row);
+      const float* source = q + head.row(problem, problem.q, first_row + accumulator_row(2 * r));
 #pragma unroll
       for (int i = 0; i < CHANNELS / 2; ++i) {
         const u32 channel = accumulator_column(i);
@@ -236,7 +239,8 @@ struct Rows {
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
       const float result = __uint_as_float(lanes_max(largest_result[r], ROW_LANES));
-      accurate[r] = result <= F32_MAX && (total[r] == 0.0f || result * total[r] >= enough);
+      accurate[r] = result <= F32_MAX && (total[r] == 0.0f || result * total[r] >= enough) &&
+                    is_offset_in_range(offset[r]);
     }
   }
 
@@ -246,7 +250,7 @@ struct Rows {
 #pragma unroll
       for (int i = 2 * r; i < CHANNELS / 2; i += 4) {
         const u32 channel = accumulator_column(i);
-        if (channel < problem.dimension) {
+        if (channel < problem.value_dimension) {
           *reinterpret_cast<float2*>(target + channel) = {sum(i), sum(i + 1)};
         }
       }
@@ -254,21 +258,27 @@ struct Rows {
 #pragma unroll
       for (int i = 0; i < CHANNELS / 2; ++i) {
         const u32 channel = accumulator_column(i);
-        if (row_of(i) == r && channel < problem.dimension) target[channel] = sum(i);
+        if (row_of(i) == r && channel < problem.value_dimension) target[channel] = sum(i);
       }
     }
   }
 };
 
-// Hides the keys that a thread's rows do not attend to, in the tile from `first_key`.
-__device__ __forceinline__ void mask(float (&scores)[SCORES], const Problem& problem, u32 first_row,
+// Applies the soft cap and the masks to a thread's rows, in the tile from `first_key`.
+__device__ __forceinline__ void mask(float (&scores)[SCORES], const Problem& problem,
+                                     const Head& head, const float (&factor)[2], u32 first_row,
                                      u32 first_key) {
-  const int visible[2] = {
-      static_cast<int>(problem.visible_keys(first_row + accumulator_row(0)) - first_key),
-      static_cast<int>(problem.visible_keys(first_row + accumulator_row(2)) - first_key)};
+  first_key += accumulator_column(0);
+  const auto column = [](int i) { return i / 2 * 8 + i % 2; };
 #pragma unroll
-  for (int i = 0; i < SCORES; ++i) {
-    if (accumulator_column(i) >= visible[row_of(i)]) scores[i] = minus_infinity();
+  for (int r = 0; r < 2; ++r) {
+    const u32 row = first_row + accumulator_row(2 * r);
+    const auto at = [&](int i) -> float& { return scores[i / 2 * 4 + 2 * r + i % 2]; };
+    if (problem.adjusts_scores()) {
+      adjust_scores<f32, SCORES / 2>(problem, head, row, factor[r], LOWEST_ADJUSTED, first_key,
+                                     column, at);
+    }
+    hide_outside<SCORES / 2>(head.visible(problem, row), first_key, column, at);
   }
 }
 
@@ -296,36 +306,43 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
     publish_mbarriers();
   }
   const Task task(problem, BLOCK_ROWS, section_heads);
-  const u32 block_tiles = tiles_seen(problem, task.first_row, BLOCK_ROWS);
   const u32 consumer = warp_uniform(threadIdx.x / WARPGROUP);
-  __syncthreads();
   wait_for_previous_kernel();
   allow_next_kernel();
+  const Head head(problem, task.head);
+  if (task.first_row >= head.rows(problem)) return;
+  if (threadIdx.x == 0) shared.head = head;
+  const Span block_tiles = tiles_seen(problem, head, task.first_row, BLOCK_ROWS);
+  __syncthreads();
 
   if (consumer == CONSUMERS) {
     release_registers<PRODUCER_REGISTERS>();
     if (threadIdx.x % WARPGROUP == 0) {
-      produce(shared, packed + packed_head(problem, task.head), block_tiles);
+      const u64 skipped = u64{block_tiles.begin} * (OPERANDS * TILE_BYTES);
+      produce(shared, packed + packed_head(problem, task.head) + skipped,
+              block_tiles.end - block_tiles.begin);
     }
   } else {
     claim_registers<CONSUMER_REGISTERS>();
-    const Head head(problem, task.head);
     const ChannelRanges& ranges = all_ranges[task.head];
     const u32 first_row = task.first_row + consumer * WGMMA_ROWS;
-    const u32 tiles = tiles_seen(problem, first_row, WGMMA_ROWS);
-    const u32 unmasked_tiles = problem.visible_keys(first_row) / TILE_KEYS;
+    const u32 end = max(tiles_seen(problem, head, first_row, WGMMA_ROWS).end, block_tiles.begin);
+    const Span unmasked = head.unmasked(problem, first_row, WGMMA_ROWS);
     TileReader reader{shared};
 
     const Queries queries(problem, q, head, first_row, ranges, shared.queries[consumer]);
     publish_to_wgmma();
     named_barrier_sync(1 + consumer, WARPGROUP);
     Rows rows;
-    for (u32 tile = 0; tile < tiles; ++tile) {
+    for (u32 key = block_tiles.begin * TILE_KEYS; key < end * TILE_KEYS; key += TILE_KEYS) {
       float scores[SCORES];
       queries.multiply(scores, reader.acquire());
       reader.release();
-      if (tile >= unmasked_tiles) mask(scores, problem, first_row, tile * TILE_KEYS);
-      Weights weights = rows.weigh(scores, queries.factor);
+      if (!unmasked.covers(key, TILE_KEYS)) {
+        mask(scores, problem, shared.head, queries.factor, first_row, key);
+      }
+      Weights weights = rows.weigh(scores, {weight_factor(problem, queries.factor[0]),
+                                            weight_factor(problem, queries.factor[1])});
       rows.accumulate(weights, reader.acquire());
       reader.release();
     }
@@ -335,15 +352,18 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
       const u32 row = first_row + accumulator_row(2 * r);
-      if (row >= problem.rows) continue;
-      rows.store(problem, r, out + head.row(problem.out, problem.group, row));
+      if (row >= shared.head.rows(problem)) continue;
+      rows.store(problem, r, out + shared.head.row(problem, problem.out, row));
+      if (threadIdx.x % ROW_LANES == 0) {
+        shared.head.store_log_sum_exp(problem, row, rows.offset[r], rows.total[r]);
+      }
       if (!accurate[r] || queries.factor[r] > LARGEST_FACTOR) {
         redo.any() = redo.at(problem, task.head, row) = 1;
       }
     }
     // Pass over the tiles that only the block's other rows attend to.
 #pragma unroll 1
-    for (u32 left = OPERANDS * (block_tiles - tiles); left > 0; --left) {
+    for (u32 left = OPERANDS * (block_tiles.end - end); left > 0; --left) {
       reader.acquire();
       // One lane releases for the warp. A lane left behind would wait for a phase that has gone.
       __syncwarp();

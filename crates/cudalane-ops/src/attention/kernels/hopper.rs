@@ -2,11 +2,14 @@
 
 use std::sync::LazyLock;
 
-use cudalane::{Grid, Result, ViewMut};
+use cudalane::{Grid, Result};
 
 use super::super::problem::Problem;
+use super::argument::HEAD_BYTES;
 use super::work::{Work, elements};
-use super::{Call, MAX_BLOCKS, PROBLEM, STRIDES, SUBTILE_CHANNELS, tiled};
+use super::{Call, MAX_BLOCKS, Output, PROBLEM, STRIDES, SUBTILE_CHANNELS, tiled};
+use crate::divisor::DIVISOR;
+use crate::float::ElementType;
 use crate::jit::{self, Family, Twin, Unit, files};
 use crate::plan::{Costs, SplitK, Target};
 
@@ -32,13 +35,23 @@ pub static TILES: LazyLock<[Tile; 4]> = LazyLock::new(|| {
 
 impl Tile {
     fn new(subtiles: usize, tile_keys: usize, consumers: usize, stages: usize) -> Self {
-        const TWINS: &[Twin] = &[STRIDES, PROBLEM];
+        const TWINS: &[Twin] = &[DIVISOR, STRIDES, PROBLEM];
         let (channels, block_rows) = (subtiles * SUBTILE_CHANNELS, consumers * CONSUMER_ROWS);
         let threads = (consumers + 1) * WARPGROUP;
-        // The ring and the queries, with two f16 for each channel, and two barriers for each stage.
-        let shared_bytes = (stages * tile_keys + block_rows) * channels * 4 + stages * 16;
-        let files =
-            files!["hopper.cu", "pack.cuh", "packed.cuh", "tensor_cores.cuh", "problem.cuh"];
+        // The ring and the queries, with two f16 for each channel, two barriers for each stage, and
+        // the head.
+        let shared_bytes =
+            (stages * tile_keys + block_rows) * channels * 4 + stages * 16 + HEAD_BYTES;
+        let files = files![
+            "hopper.cu",
+            "pack.cuh",
+            "packed.cuh",
+            "tensor_cores.cuh",
+            "channels.cuh",
+            "redo.cuh",
+            "scores.cuh",
+            "problem.cuh"
+        ];
         let unit = Unit::new(Family::Hopper, "attention-hopper", files)
             .twins(TWINS)
             .define("SUBTILES", subtiles)
@@ -58,7 +71,8 @@ impl Tile {
     /// Its grids must be neither empty nor too large.
     pub fn serves(&self, problem: &Problem) -> bool {
         let tiles = problem.heads.saturating_mul(problem.keys.div_ceil(self.tile_keys));
-        problem.dimension.next_multiple_of(SUBTILE_CHANNELS) == self.channels
+        problem.element == ElementType::F32
+            && problem.channels().next_multiple_of(SUBTILE_CHANNELS) == self.channels
             && (1..=MAX_BLOCKS).contains(&tiles)
             && problem.row_blocks(self.block_rows) <= MAX_BLOCKS
     }
@@ -71,12 +85,14 @@ impl Tile {
             / problem.rows.div_ceil(self.block_rows) as f64;
         launch
             + elements(problem, target) * per_element
-            + target.share(problem.heads) * work.most_tiles * per_packed_tile
+            + target.share(problem.heads)
+                * problem.seen_keys().div_ceil(self.tile_keys) as f64
+                * per_packed_tile
             + work.waiting(1, per_block, per_tile + consumers * per_consumer)
     }
 
     /// The grids are below 2³¹ blocks, so the sizes are far from overflow.
-    pub fn run(&self, call: Call, mut out: ViewMut<'_, f32>) -> Result<()> {
+    pub fn run(&self, call: Call, mut out: Output) -> Result<()> {
         let Call { stream, problem, argument, q, k, v, .. } = call;
         let [measure, pack, attend] = ["attention_measure", "attention_pack", "attention_hopper"]
             .map(|entry| jit::load(stream.device(), &self.unit, entry));
@@ -84,7 +100,7 @@ impl Tile {
 
         let tiles = problem.keys.div_ceil(self.tile_keys);
         let head_bytes = 2 * tiles * self.tile_keys * self.channels * 4;
-        // SAFETY: attention_pack writes every byte before attention_hopper reads it.
+        // SAFETY: attention_pack writes every byte that attention_hopper reads.
         let mut packed = unsafe { stream.uninit::<u8>(problem.heads * head_bytes)? };
         let range_words = problem.heads * 2 * self.channels;
         let mut words = stream.zeros::<u32>(range_words + 1 + problem.row_blocks(CONSUMER_ROWS))?;
@@ -94,17 +110,34 @@ impl Tile {
         let passes = Grid::new((problem.heads * tiles, 2usize), PACK_THREADS);
         let grid = Grid::new(problem.row_blocks(self.block_rows), self.threads);
         let grid = grid.shared_memory(self.shared_bytes).overlap_previous(true);
-        // SAFETY: the arguments match pack.cuh and hopper.cu, which stay within the rows that
+        // SAFETY: the arguments match pack.cuh and hopper.cu, which stay within the arrays that
         // `Problem` checked and the workspaces sized above. Those that overlap first wait.
         unsafe {
-            stream.launch(&measure, passes, (argument, k, v, ranges.view_mut()))?;
+            stream.launch(
+                &measure,
+                passes,
+                (argument, k, v, ranges.view_mut(), call.implicit(None)),
+            )?;
             let (ranges, passes) = (ranges.view(), passes.overlap_previous(true));
-            stream.launch(&pack, passes, (argument, k, v, ranges, &mut packed))?;
-            let (out, redo) = (out.view_mut(), redo.view_mut());
+            stream.launch(
+                &pack,
+                passes,
+                (argument, k, v, ranges, &mut packed, call.implicit(None)),
+            )?;
+            let (Output { values, log_sum_exp }, redo) = (out.reborrow(), redo.view_mut());
             stream.launch(
                 &attend,
                 grid,
-                (argument, q, &packed, ranges, out, redo, section_heads),
+                (
+                    argument,
+                    q,
+                    &packed,
+                    ranges,
+                    values,
+                    redo,
+                    section_heads,
+                    call.implicit(log_sum_exp),
+                ),
             )?;
         }
         tiled::redo(call, out, redo.view())

@@ -2,6 +2,8 @@
 //
 // Block (x, y) takes the y-th 32 channels of row x. Each warp sums every eighth split, a channel to
 // a lane, and the first adds up the warps. The order is fixed, so results repeat bit for bit.
+//
+// The build defines ELEMENT.
 
 #include "split_k.cuh"
 
@@ -9,9 +11,13 @@ constexpr u32 WARPS = 8;
 
 extern "C" __global__ void __launch_bounds__(WARPS* WARP)
     attention_merge(const Problem problem, const float* sums, const Partial* partials,
-                    const SplitK split, float* out) {
+                    const SplitK split, ELEMENT* out) {
   __shared__ float2 by_warp[WARPS][WARP];
+  allow_next_kernel();
   wait_for_previous_kernel();
+  const Head head(problem, blockIdx.x / problem.rows);
+  const u32 row = blockIdx.x % problem.rows;
+  if (problem.query_offsets && row >= head.rows(problem)) return;
   const u32 warp = threadIdx.x / WARP;
   const u32 lane = threadIdx.x % WARP;
   const u32 channel = blockIdx.y * WARP + lane;
@@ -26,23 +32,25 @@ extern "C" __global__ void __launch_bounds__(WARPS* WARP)
 
   float sum = 0.0f;
   float total = 0.0f;
-  const float* column = sums + min(channel, problem.dimension - 1);
+  const bool exists = channel < problem.value_dimension;
 #pragma unroll 8
   for (u32 part = warp; part < split.count; part += WARPS) {
     const Partial partial = partials[first + part];
     const float rescale = fast_exp2(static_cast<float>(partial.offset() - largest));
-    sum = fmaf(column[(first + part) * problem.dimension], rescale, sum);
+    const float added = exists ? sums[(first + part) * problem.value_dimension + channel] : 0.0f;
+    sum = fmaf(added, rescale, sum);
     total = fmaf(partial.total, rescale, total);
   }
   by_warp[warp][lane] = {sum, total};
   __syncthreads();
-  if (warp != 0 || channel >= problem.dimension) return;
+  if (warp != 0) return;
 #pragma unroll
   for (u32 other = 1; other < WARPS; ++other) {
     sum += by_warp[other][lane].x;
     total += by_warp[other][lane].y;
   }
-  const Head head(problem, blockIdx.x / problem.rows);
-  out[head.row(problem.out, problem.group, blockIdx.x % problem.rows) + channel] =
-      total == 0.0f ? 0.0f : sum / total;
+  if (channel == 0) head.store_log_sum_exp(problem, row, largest, total);
+  if (!exists) return;
+  out[head.row(problem, problem.out, row) + channel] =
+      narrow<ELEMENT>(total == 0.0f ? 0.0f : sum / total);
 }

@@ -2,57 +2,65 @@
 //! so it counts the workspaces.
 
 pub(super) mod ampere;
+mod argument;
 pub(super) mod direct;
+pub(super) mod half;
 pub(super) mod hopper;
 mod merge;
 pub(super) mod tiled;
 mod work;
 
-use bytemuck::{Pod, Zeroable};
-use cudalane::{Attribute, Result, Stream, Value, View, ViewMut};
+use cudalane::{Attribute, Implicit, Result, Stream, Value, View, ViewMut};
 
+use super::AttentionExtras;
 use super::problem::Problem;
-use crate::jit::{Twin, Unit, twin};
+use crate::Float;
+use crate::jit::Unit;
 use crate::plan::Target;
+use argument::{Argument, PROBLEM, STRIDES};
 
 /// The most blocks along a grid's first axis.
 const MAX_BLOCKS: usize = i32::MAX as usize;
 /// Channels in a subtile, the unit in which `tiled.cu` and `hopper.cu` cover the dimension.
 const SUBTILE_CHANNELS: usize = 64;
 
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-struct Strides {
-    batch: u64,
-    head: u64,
-    position: u64,
+/// The key lengths, the query offsets, the block table and the mask.
+type Tables<'a> = (Words<'a>, Words<'a>, Words<'a>, Option<View<'a, u8>>);
+type Words<'a> = Option<View<'a, u32>>;
+
+/// What a call reads. Arrays of the element type are bytes.
+#[derive(Clone, Copy)]
+pub(super) struct Inputs<'a> {
+    qkv: [View<'a, u8>; 3],
+    tables: Tables<'a>,
 }
 
-/// A problem as the kernels take it.
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-struct Argument {
-    q: Strides,
-    k: Strides,
-    v: Strides,
-    out: Strides,
-    heads: u64,
-    heads_per_batch: u64,
-    group: u32,
-    rows: u32,
-    keys: u32,
-    dimension: u32,
-    causal: u32,
-    first_visible: i32,
-    scale: f32,
-    aligned: u32,
+/// What a call writes.
+pub(super) struct Output<'a> {
+    /// The bytes of the output.
+    values: ViewMut<'a, u8>,
+    log_sum_exp: Option<ViewMut<'a, f32>>,
 }
 
-const STRIDES: Twin = twin!(Strides { batch, head, position });
-const PROBLEM: Twin = twin!(Argument as Problem {
-    q, k, v, out, heads, heads_per_batch, group, rows, keys, dimension, causal, first_visible, scale,
-    aligned,
-});
+impl Output<'_> {
+    /// For one launch of several.
+    fn reborrow(&mut self) -> Output<'_> {
+        let log_sum_exp = self.log_sum_exp.as_mut().map(ViewMut::view_mut);
+        Output { values: self.values.view_mut(), log_sum_exp }
+    }
+}
+
+/// A call's arrays, without their element type.
+pub(super) fn arrays<'a, T: Float>(
+    [q, k, v]: [View<'a, T>; 3],
+    extras: AttentionExtras<'a, T>,
+    out: ViewMut<'a, T>,
+) -> Result<(Inputs<'a>, Output<'a>)> {
+    let mask = extras.boolean_mask.or(extras.additive_mask.map(View::cast).transpose()?);
+    let tables = (extras.key_lengths, extras.query_offsets, extras.block_table, mask);
+    let inputs = Inputs { qkv: [q.cast()?, k.cast()?, v.cast()?], tables };
+    Ok((inputs, Output { values: out.cast()?, log_sum_exp: extras.log_sum_exp }))
+}
 
 /// What every launch of one call takes.
 #[derive(Clone, Copy)]
@@ -60,10 +68,13 @@ pub(super) struct Call<'a> {
     stream: &'a Stream,
     target: &'a Target,
     problem: &'a Problem,
+    /// It points to the tables and the log-sum-exp, so a launch that takes it takes
+    /// [`implicit`](Self::implicit) too.
     argument: Value<Argument>,
-    q: View<'a, f32>,
-    k: View<'a, f32>,
-    v: View<'a, f32>,
+    q: View<'a, u8>,
+    k: View<'a, u8>,
+    v: View<'a, u8>,
+    tables: Tables<'a>,
 }
 
 impl<'a> Call<'a> {
@@ -71,30 +82,21 @@ impl<'a> Call<'a> {
         stream: &'a Stream,
         target: &'a Target,
         problem: &'a Problem,
-        [q, k, v]: [View<'a, f32>; 3],
-        out: &ViewMut<'_, f32>,
+        inputs: Inputs<'a>,
+        out: &Output,
     ) -> Self {
-        let addresses = [q.address(), k.address(), v.address(), out.address()];
-        let aligned = addresses.iter().all(|address| address.is_multiple_of(16));
-        let strides = |strides: [usize; 3]| bytemuck::cast(strides.map(|stride| stride as u64));
-        // The problem's limits keep each narrowed value in range.
-        let argument = Value(Argument {
-            q: strides(problem.q),
-            k: strides(problem.k),
-            v: strides(problem.v),
-            out: strides(problem.out),
-            heads: problem.heads as u64,
-            heads_per_batch: problem.heads_per_batch as u64,
-            group: problem.group as u32,
-            rows: problem.rows as u32,
-            keys: problem.keys as u32,
-            dimension: problem.dimension as u32,
-            causal: problem.causal.into(),
-            first_visible: problem.first_visible() as i32,
-            scale: problem.scale,
-            aligned: (aligned && problem.has_aligned_rows()).into(),
-        });
-        Self { stream, target, problem, argument, q, k, v }
+        let Inputs { qkv: [q, k, v], tables } = inputs;
+        let argument = Value(Argument::new(problem, inputs, out));
+        Self { stream, target, problem, argument, q, k, v, tables }
+    }
+
+    /// Orders the memory that `argument` points to. A launch that does not write the log-sum-exp
+    /// gives `None`.
+    fn implicit<'b>(
+        &self,
+        log_sum_exp: Option<ViewMut<'b, f32>>,
+    ) -> Implicit<(Tables<'a>, Option<ViewMut<'b, f32>>)> {
+        Implicit((self.tables, log_sum_exp))
     }
 
     /// How many heads a tensor-core kernel takes together, if it reads `head_bytes` of each.
@@ -110,5 +112,6 @@ pub(crate) fn units() -> impl Iterator<Item = Unit> {
     let tiled = tiled::TILES.iter().map(|tile| &tile.unit);
     let ampere = ampere::TILES.iter().map(|tile| &tile.unit);
     let hopper = hopper::TILES.iter().map(|tile| &tile.unit);
-    tiled.chain(ampere).chain(hopper).chain([&*direct::UNIT, &*merge::UNIT]).cloned()
+    let others = direct::UNITS.iter().chain(&*merge::UNITS);
+    tiled.chain(ampere).chain(hopper).chain(others).cloned().chain(half::units())
 }

@@ -4,6 +4,7 @@
 // four each, and the block's sixteen such groups step through the keys.
 #pragma once
 
+#include "channels.cuh"
 #include "packed.cuh"
 
 constexpr u32 PACK_THREADS = 256;
@@ -15,6 +16,7 @@ constexpr u32 PACK_STEPS = TILE_KEYS / PACK_GROUPS;
 struct TileShare {
   u32 head;
   u32 tile;
+  bool is_seen;
   float4 values[SUBTILES][PACK_STEPS];
 
   static __device__ __forceinline__ u32 key(u32 step) {
@@ -30,16 +32,25 @@ struct TileShare {
     const u32 tiles = ceil_div<u32>(problem.keys, TILE_KEYS);
     head = index / tiles;
     tile = index % tiles;
+    const Head found(problem, head);
+    const Span seen = {found.visible_to_query(problem, 0).begin, found.keys};
+    is_seen = found.queries > 0 && tile * TILE_KEYS < seen.end && tile >= seen.begin / TILE_KEYS;
+    if (!is_seen) return;
     const Strides strides = blockIdx.y == KEYS ? problem.k : problem.v;
-    const float* source = (blockIdx.y == KEYS ? k : v) + Head(problem, head).keys(strides);
+    const u32 dimension = blockIdx.y == KEYS ? problem.dimension : problem.value_dimension;
+    const float* rows[PACK_STEPS];
 #pragma unroll
     for (u32 step = 0; step < PACK_STEPS; ++step) {
-      const u32 position = tile * TILE_KEYS + key(step);
-      const u32 length = position < problem.keys ? problem.dimension : 0;
+      rows[step] =
+          (blockIdx.y == KEYS ? k : v) + found.key(problem, strides, tile * TILE_KEYS + key(step));
+    }
+#pragma unroll
+    for (u32 step = 0; step < PACK_STEPS; ++step) {
+      const u32 length = seen.covers(tile * TILE_KEYS + key(step), 1) ? dimension : 0;
 #pragma unroll
       for (u32 subtile = 0; subtile < SUBTILES; ++subtile) {
-        values[subtile][step] = load_channels(source + position * strides.position,
-                                              channel(subtile), length, problem.aligned);
+        values[subtile][step] =
+            load_channels(rows[step], channel(subtile), length, problem.aligned);
       }
     }
   }
@@ -52,6 +63,7 @@ extern "C" __global__ void __launch_bounds__(PACK_THREADS)
   __shared__ uint4 by_group[PACK_GROUPS][CHANNELS / 4];
   allow_next_kernel();
   const TileShare share(problem, k, v, blockIdx.x);
+  if (!share.is_seen) return;
 #pragma unroll
   for (u32 subtile = 0; subtile < SUBTILES; ++subtile) {
     uint4 largest = {};
@@ -63,7 +75,7 @@ extern "C" __global__ void __launch_bounds__(PACK_THREADS)
     by_group[share.key(0)][share.channel(subtile) / 4] = largest;
   }
   __syncthreads();
-  if (threadIdx.x >= problem.dimension) return;
+  if (threadIdx.x >= max(problem.dimension, problem.value_dimension)) return;
   u32 largest = 0;
 #pragma unroll
   for (const auto& group : by_group) {
@@ -79,6 +91,7 @@ extern "C" __global__ void __launch_bounds__(PACK_THREADS)
   wait_for_previous_kernel();
   allow_next_kernel();
   const TileShare share(problem, k, v, gridDim.x - 1 - blockIdx.x);
+  if (!share.is_seen) return;
   u8* tile = packed + packed_head(problem, share.head) +
              u64{share.tile * OPERANDS + blockIdx.y} * TILE_BYTES;
 #pragma unroll

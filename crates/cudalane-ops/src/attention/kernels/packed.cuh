@@ -4,7 +4,8 @@
 // [2^14, 2^15), and split into f16 parts. A head is a run of tiles, K's and V's by turns, of
 // TILE_KEYS keys each. A tile is its high subtiles and then its low subtiles, and a subtile is 64
 // channels of every key in wgmma's swizzled layout. So one linear copy puts a tile in shared
-// memory. Channels and keys past the end are zero.
+// memory. Channels past the end are zero, and so are the keys that no query sees. Tiles that have
+// only such keys are not written.
 //
 // The build defines SUBTILES and TILE_KEYS.
 #pragma once

@@ -1,14 +1,15 @@
-// What the f32 kernels share: arithmetic on four channels, and a row of Q scaled so that no finite
-// input overflows a score.
+// What the kernels in plain f32 share: arithmetic on four channels, and a row of Q scaled so that
+// no finite input overflows a score.
 #pragma once
 
-#include "problem.cuh"
+#include "channels.cuh"
+#include "scores.cuh"
 #include "split_f16.cuh"
 
 // With a row of Q below this, neither its product with finite keys nor the difference of two such
 // products can overflow.
 constexpr float QUERY_BOUND = 0x1p-10f;
-// Below every such product.
+// Below every such product, and every result of adjust_scores().
 constexpr float LOWEST_PRODUCT = -0x1p127f;
 
 __device__ __forceinline__ float4 operator*(float4 a, float b) {

@@ -23,8 +23,22 @@ struct __align__(16) Partial {
 // Block (x, y) takes the y-th split. Each row has `count` consecutive Partials, and as many rows of
 // weighted sums.
 struct SplitK {
+  // A split is whole tiles of every kernel.
+  static constexpr u32 GRANULE = 64;
   u32 count;
-  u32 keys;  // In each split.
+
+  // The keys that this block takes for `rows` rows. The splits divide those that the head's entry
+  // has and that its queries see, so they are the same for all its blocks. They end after whole
+  // granules, or where the rows see no further.
+  __device__ __forceinline__ Span keys(const Problem& problem, const Head& head, u32 first_row,
+                                       u32 rows) const {
+    const Span seen = head.visible_to_any(problem, first_row, rows);
+    if (count == 1) return seen;
+    const u32 first = head.visible_to_query(problem, 0).begin;
+    const u32 each = ceil_div(ceil_div(head.keys - first, GRANULE), count) * GRANULE;
+    const u32 begin = first + blockIdx.y * each;
+    return {max(begin, seen.begin - (seen.begin - first) % GRANULE), min(begin + each, seen.end)};
+  }
 
   // The index of this block's Partial for a row.
   __device__ __forceinline__ u64 piece(const Problem& problem, u64 head, u32 row) const {

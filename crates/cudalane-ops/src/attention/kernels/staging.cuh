@@ -7,6 +7,7 @@
 // The build defines CHANNELS.
 #pragma once
 
+#include "channels.cuh"
 #include "problem.cuh"
 #include "split_f16.cuh"
 
@@ -47,16 +48,17 @@ struct Staged {
   static_assert(ROWS % STEP_ROWS == 0 && ROWS % 8 == 0, "the steps cover the rows");
   float4 values[QUADS][STEPS];
 
-  // Starts to load the first `count` rows, of which the thread's are at `row_at(step)`. The others
-  // are zero.
+  // Starts to load the first `count` rows of `dimension` channels, of which the thread's are at
+  // `row_at(step)`. The others are zero.
   template <typename RowAt>
-  __device__ __forceinline__ void fetch(const Problem& problem, int count, RowAt row_at) {
+  __device__ __forceinline__ void fetch(const Problem& problem, u32 dimension, int count,
+                                        RowAt row_at) {
     const auto load = [&](bool aligned, bool whole) {
 #pragma unroll
       for (int step = 0; step < STEPS; ++step) {
         const float* row = row_at(step) + staged_quad(0) * 4;
         const bool exists = static_cast<int>(staged_row(step)) < count;
-        const u32 left = problem.dimension - min(staged_quad(0) * 4, problem.dimension);
+        const u32 left = dimension - min(staged_quad(0) * 4, dimension);
 #pragma unroll
         for (int quad = 0; quad < QUADS; ++quad) {
           const u32 length = whole ? CHANNELS : exists ? left : 0;
@@ -66,23 +68,35 @@ struct Staged {
     };
     if (!problem.aligned) {
       load(false, false);
-    } else if (count >= ROWS && problem.dimension == CHANNELS) {
+    } else if (count >= ROWS && dimension == CHANNELS) {
       load(true, true);
     } else {
       load(true, false);
     }
   }
 
-  // The same for rows that are `stride` apart.
-  __device__ __forceinline__ void fetch(const Problem& problem, int count, const float* first,
-                                        u64 stride) {
-    const float* row = first + staged_row(0) * stride;
-    fetch(problem, count, [&](int step) {
-      if (step > 0) row += (staged_row(step) - staged_row(step - 1)) * stride;
-      // Otherwise the compiler keeps an offset for every step.
-      asm("" : "+l"(row));
-      return row;
-    });
+  // The same for the keys from `first_key` up to `end` of `array`, which is K or V. If it is not
+  // paged, they start at `first`.
+  __device__ __forceinline__ void fetch(const Problem& problem, const Head& head,
+                                        const float* array, const Strides& strides, u32 dimension,
+                                        const float* first, u32 first_key, u32 end) {
+    const float* rows[STEPS];
+    if (problem.block_table) {
+#pragma unroll
+      for (int step = 0; step < STEPS; ++step) {
+        rows[step] = array + head.paged_key(problem, strides, first_key + staged_row(step));
+      }
+    } else {
+      const float* row = first + staged_row(0) * strides.position;
+#pragma unroll
+      for (int step = 0; step < STEPS; ++step) {
+        if (step > 0) row += (staged_row(step) - staged_row(step - 1)) * strides.position;
+        // Otherwise the compiler keeps an offset for every step.
+        asm("" : "+l"(row));
+        rows[step] = row;
+      }
+    }
+    fetch(problem, dimension, end - first_key, [&](int step) { return rows[step]; });
   }
 
   // The leading 16 bits of the largest magnitude_bits() in each of four channels, over all rows.

@@ -1,7 +1,7 @@
 // What the two tensor-core kernels share: the order of their blocks, and the limits of f16.
 #pragma once
 
-#include "problem.cuh"
+#include "scores.cuh"
 
 // A thread holds parts of two rows of a product, and shares them with three neighbours.
 constexpr int ROW_LANES = 4;
@@ -13,6 +13,14 @@ constexpr float WEIGHT_SCALE = 0x1p15f;
 constexpr float SMALLEST_SUM = 0x1p-16f;
 // Below every score that these kernels do not leave to f32 arithmetic.
 constexpr float LOWEST_OFFSET = -0x1p30f;
+// An additive mask can give scores of any size. A row whose offset is past this one is left to f32
+// arithmetic, and adjust_scores() stops far enough below it that no other row can tell.
+constexpr float LARGEST_OFFSET = 0x1p19f;
+constexpr float LOWEST_ADJUSTED = -2 * LARGEST_OFFSET * RESCORED_UNIT;
+
+__device__ __forceinline__ bool is_offset_in_range(float offset) {
+  return offset == LOWEST_OFFSET || fabsf(offset) < LARGEST_OFFSET;
+}
 
 // One block's rows. Heads go in sections that fit the L2 cache, and within a section the last rows
 // go first, because under a causal mask they take longest.

@@ -1,15 +1,16 @@
 // The kernel of tiled.cuh.
 //
-// The build defines SUBTILES, THREAD_ROWS and RESIDENT_BLOCKS.
+// The build defines ELEMENT, SUBTILES, THREAD_ROWS and RESIDENT_BLOCKS.
 
+#include "redo.cuh"
 #include "tiled.cuh"
 
 using namespace tiled;
 
 // With `redo`, computes only the rows that it lists.
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
-    attention_tiled(const Problem problem, const float* q, const float* k, const float* v,
-                    float* out, Partial* partials, const SplitK split, const Redo redo) {
+    attention_tiled(const Problem problem, const ELEMENT* q, const ELEMENT* k, const ELEMENT* v,
+                    void* out, Partial* partials, const SplitK split, const Redo redo) {
   extern __shared__ float4 shared_quads[];
   Shared& shared = *reinterpret_cast<Shared*>(shared_quads);
   wait_for_previous_kernel();

@@ -1,4 +1,4 @@
-// Attention in plain f32, for every architecture and every input.
+// Attention in plain f32, for every architecture, element type and input.
 //
 // A block of 128 threads takes 8 x THREAD_ROWS rows of one head, and one split of its keys. The
 // rows of Q stay in shared memory. K and V pass through one shared subtile of 64 keys by 64
@@ -49,21 +49,36 @@ __device__ __forceinline__ u32 row_group() { return threadIdx.x / ROW_LANES; }
 __device__ __forceinline__ u32 block_row(u32 r) { return row_group() * THREAD_ROWS + r; }
 
 // A subtile on its way from K or V to shared memory.
+template <typename T>
 struct SubtileInFlight {
-  float4 values[SUBTILE_STEPS];
+  Quad<T> values[SUBTILE_STEPS];
 
-  // Starts to load `subtile` of the keys from `first_key`. Keys from `end` are zero.
-  __device__ __forceinline__ void fetch(const Problem& problem, const float* source, u64 stride,
-                                        u32 first_key, u32 end, u32 subtile) {
+  // Starts to load `subtile` of the keys from `first_key`, in K or in V. Keys from `end` are zero.
+  // `start` is the head's first key, or in a paged cache its first on the first page.
+  __device__ __forceinline__ void fetch(const Problem& problem, const Head& head, bool in_k,
+                                        const T* start, u32 first_key, u32 end, u32 subtile) {
     const u32 channel = subtile * SUBTILE_CHANNELS + row_lane() * 4;
-    u32 key = first_key + row_group();
-    const float* row = source + key * stride;
+    const u32 length = in_k ? problem.dimension : problem.value_dimension;
+    const u32 key = first_key + row_group();
+    const u64 stride = in_k ? problem.k.position : problem.v.position;
+    const T* rows[SUBTILE_STEPS];
+    if (problem.block_table) {
+      const Strides strides = {in_k ? problem.k.batch : problem.v.batch, 0, stride};
+#pragma unroll
+      for (u32 step = 0; step < SUBTILE_STEPS; ++step) {
+        rows[step] = start + head.paged_key(problem, strides, key + step * ROW_GROUPS);
+      }
+    } else {
+#pragma unroll
+      for (u32 step = 0; step < SUBTILE_STEPS; ++step) {
+        rows[step] = step == 0 ? start + key * stride : rows[step - 1] + ROW_GROUPS * stride;
+      }
+    }
     const auto load = [&](bool aligned) {
 #pragma unroll
-      for (float4& value : values) {
-        value = load_channels(row, channel, key < end ? problem.dimension : 0, aligned);
-        key += ROW_GROUPS;
-        row += ROW_GROUPS * stride;
+      for (u32 step = 0; step < SUBTILE_STEPS; ++step) {
+        const bool exists = key + step * ROW_GROUPS < end;
+        values[step] = load_quad(rows[step], channel, exists ? length : 0, aligned);
       }
     };
     problem.aligned ? load(true) : load(false);
@@ -74,7 +89,7 @@ struct SubtileInFlight {
     __syncthreads();
 #pragma unroll
     for (u32 step = 0; step < SUBTILE_STEPS; ++step) {
-      shared.subtile_at(step * ROW_GROUPS + row_group(), row_lane()) = values[step];
+      shared.subtile_at(step * ROW_GROUPS + row_group(), row_lane()) = values[step].widened();
     }
     __syncthreads();
   }
@@ -94,7 +109,8 @@ __device__ __forceinline__ T from_owner(T value, u32 r) {
 }
 
 // Copies this owner's share of a row of Q to `target`, scaled. Returns the row's factor.
-__device__ __forceinline__ float load_query(const Problem& problem, const float* source,
+template <typename T>
+__device__ __forceinline__ float load_query(const Problem& problem, const T* source,
                                             float4* target) {
   // Rows::multiply() reads pairs of quads.
   const u32 quads = ceil_div(problem.dimension, 8u) * 2;
@@ -156,15 +172,34 @@ struct Rows {
     }
   }
 
-  // Hides all but the tile's first `visible` keys, which is a value of each row's owners.
-  __device__ __forceinline__ void mask(int visible) {
+  // Applies the soft cap and the masks to the tile from `first_key`. `visible` and `factor` are
+  // values of each row's owners.
+  template <typename T>
+  __device__ __forceinline__ void mask(const Problem& problem, const Head& head, u32 first_row,
+                                       u32 first_key, Span visible, float factor) {
+    const u32 key = first_key + row_lane() * 4;
+    const auto column = [](int j) { return j; };
+    const auto of_row = [&](u32 r) {
+      return [&p = tile[r]](int j) -> float& {
+        return j == 0 ? p.x : j == 1 ? p.y : j == 2 ? p.z : p.w;
+      };
+    };
+    if (problem.adjusts_scores()) {
+      // Each turn takes the first row and moves it to the end, so that the code appears once.
+#pragma unroll 1
+      for (u32 r = 0; r < THREAD_ROWS; ++r) {
+        adjust_scores<T, 4>(problem, head, first_row + block_row(r), from_owner(factor, r),
+                            LOWEST_PRODUCT, key, column, of_row(0));
+        const float4 adjusted = tile[0];
+#pragma unroll
+        for (u32 next = 1; next < THREAD_ROWS; ++next) tile[next - 1] = tile[next];
+        tile[THREAD_ROWS - 1] = adjusted;
+      }
+    }
 #pragma unroll
     for (u32 r = 0; r < THREAD_ROWS; ++r) {
-      const int mine = from_owner(visible, r) - static_cast<int>(row_lane() * 4);
-      if (mine <= 0) tile[r].x = minus_infinity();
-      if (mine <= 1) tile[r].y = minus_infinity();
-      if (mine <= 2) tile[r].z = minus_infinity();
-      if (mine <= 3) tile[r].w = minus_infinity();
+      const Span mine = {from_owner(visible.begin, r), from_owner(visible.end, r)};
+      hide_outside<4>(mine, key, column, of_row(r));
     }
   }
 
@@ -185,8 +220,28 @@ struct Rows {
     }
   }
 
+  // A hidden value that is not finite gives NaN, even with its weight of zero. If that may have
+  // happened, sums the tile again without such keys.
+  __device__ __forceinline__ void leave_out_hidden(Shared& shared, u32 keys) {
+    float any = 0.0f;
+#pragma unroll
+    for (const float4& part : tile) any += (part.x + part.y) + (part.z + part.w);
+    if (any == any) return;
+#pragma unroll
+    for (float4& part : tile) part = {};
+#pragma unroll 1
+    for (u32 key = 0; key < keys; ++key) {
+      const float4 value = shared.subtile_at(key, row_lane());
+#pragma unroll
+      for (u32 r = 0; r < THREAD_ROWS; ++r) {
+        const float weight = reinterpret_cast<const float*>(shared.weights[block_row(r)])[key];
+        if (weight != 0.0f) tile[r] = multiply_add(value, weight, tile[r]);
+      }
+    }
+  }
+
   // Adds the weighted first `keys` of the shared subtile, which is `subtile` of V, to the sums.
-  __device__ __forceinline__ void accumulate(Shared& shared, u32 subtile, u32 keys) {
+  __device__ __forceinline__ void accumulate(Shared& shared, u32 subtile, u32 keys, bool masked) {
 #pragma unroll 1
     for (u32 pair = 0; pair < ceil_div(keys, 8u); ++pair) {
 #pragma unroll
@@ -203,6 +258,7 @@ struct Rows {
         }
       }
     }
+    if (masked) leave_out_hidden(shared, keys);
 #pragma unroll
     for (u32 s = 0; s < SUBTILES; ++s) {
       if (opaque(subtile) != s) continue;
@@ -233,61 +289,79 @@ struct Rows {
   }
 };
 
-// Has the whole block compute BLOCK_ROWS rows over its split of the keys. With one split, it writes
-// the output. With more, `out` takes weighted sums and `partials` the rest.
-__device__ __forceinline__ void attend(Shared& shared, const Problem& problem, const float* q,
-                                       const float* k, const float* v, float* out,
-                                       Partial* partials, const SplitK& split, u64 head_index,
-                                       u32 first_row) {
-  const u32 subtiles = SUBTILES == 1 ? 1 : ceil_div(problem.dimension, SUBTILE_CHANNELS);
-  float4* owned_quads = shared.queries[threadIdx.x / OWNERS];
-  const Head head(problem, head_index);
-  const float* keys = k + head.keys(problem.k);
-  const float* values = v + head.keys(problem.v);
-  const u32 begin = blockIdx.y * split.keys;
-  const u32 end = min(begin + split.keys, problem.visible_keys(first_row + BLOCK_ROWS - 1));
-  const u32 unmasked = problem.visible_keys(first_row);
-  const u32 owned_row = first_row + threadIdx.x / OWNERS;
-  const u32 visible = problem.visible_keys(owned_row);
-  const bool warp_has_rows = first_row + threadIdx.x / WARP * (WARP / OWNERS) < problem.rows;
+// How many subtiles cover `channels`. Even none take one.
+__device__ __forceinline__ u32 subtiles_for(u32 channels) {
+  return SUBTILES == 1 ? 1 : max(ceil_div(channels, SUBTILE_CHANNELS), 1u);
+}
 
-  SubtileInFlight next;
-  next.fetch(problem, keys, problem.k.position, begin, end, 0);
-  const u64 query = head.row(problem.q, problem.group, min(owned_row, problem.rows - 1));
-  const float factor = load_query(problem, q + query, owned_quads);
+// Has the whole block compute BLOCK_ROWS rows over its split of the keys. With one split, it writes
+// the output. With more, `out` takes weighted sums in f32 and `partials` the rest.
+template <typename T>
+__device__ __forceinline__ void attend(Shared& shared, const Problem& problem, const T* q,
+                                       const T* k, const T* v, void* out, Partial* partials,
+                                       const SplitK& split, u64 head_index, u32 first_row) {
+  const Head head(problem, head_index);
+  if (first_row >= head.rows(problem)) return;
+  const u32 key_steps = subtiles_for(problem.dimension);
+  const u32 steps = key_steps + subtiles_for(problem.value_dimension);
+  float4* owned_quads = shared.queries[threadIdx.x / OWNERS];
+  const auto start = [&](const Strides& strides) {
+    return problem.block_table ? head.index * strides.head : head.first_key(strides);
+  };
+  const T* keys = k + start(problem.k);
+  const T* values = v + start(problem.v);
+  const Span span = split.keys(problem, head, first_row, BLOCK_ROWS);
+  const Span unmasked = head.unmasked(problem, first_row, BLOCK_ROWS);
+  const u32 owned_row = first_row + threadIdx.x / OWNERS;
+  const Span visible = head.visible(problem, owned_row);
+  const bool warp_has_rows = first_row + threadIdx.x / WARP * (WARP / OWNERS) < head.rows(problem);
+
+  SubtileInFlight<T> next;
+  next.fetch(problem, head, true, keys, span.begin, span.end, 0);
+  const float factor =
+      load_query(problem, q + head.row(problem, problem.q, owned_row), owned_quads);
   Rows rows;
-  // Each tile takes `subtiles` steps through K, and then as many through V.
-  for (u32 next_key = begin, next_step = 0; next_key < end;) {
+  // Each tile takes `key_steps` through K, and the rest through V.
+  for (u32 next_key = span.begin, next_step = 0; next_key < span.end;) {
     const u32 first_key = next_key;
     const u32 step = next_step;
-    if (++next_step == 2 * subtiles) next_step = 0, next_key += TILE_KEYS;
-    const bool in_k = next_step < subtiles;
+    if (++next_step == steps) next_step = 0, next_key += TILE_KEYS;
+    const bool in_k = next_step < key_steps;
     next.publish(shared);
-    next.fetch(problem, in_k ? keys : values, in_k ? problem.k.position : problem.v.position,
-               next_key, end, in_k ? next_step : next_step - subtiles);
+    next.fetch(problem, head, in_k, in_k ? keys : values, next_key, span.end,
+               in_k ? next_step : next_step - key_steps);
     if (!warp_has_rows) continue;
-    if (step >= subtiles) {
-      rows.accumulate(shared, step - subtiles, min(end - first_key, TILE_KEYS));
+    if (step >= key_steps) {
+      const u32 count = min(span.end - first_key, TILE_KEYS);
+      rows.accumulate(shared, step - key_steps, count, !unmasked.covers(first_key, count));
       continue;
     }
     rows.multiply(shared, step, min(problem.dimension - step * SUBTILE_CHANNELS, SUBTILE_CHANNELS));
-    if (step + 1 == subtiles) {
-      if (first_key + TILE_KEYS > unmasked) rows.mask(visible - first_key);
-      rows.weigh(shared, factor);
+    if (step + 1 == key_steps) {
+      if (!unmasked.covers(first_key, TILE_KEYS)) {
+        rows.mask<T>(problem, head, first_row, first_key, visible, factor);
+      }
+      rows.weigh(shared, weight_factor(problem, factor));
     }
   }
 
-  const Partial softmax = rows.hand_to_owners(shared, factor);
-  if (owned_row >= problem.rows) return;
-  const u64 piece = split.piece(problem, head_index, owned_row);
-  if (partials && threadIdx.x % OWNERS == 0) partials[piece] = softmax;
-  float* target = out + (partials ? piece * problem.dimension
-                                  : head.row(problem.out, problem.group, owned_row));
-  const float normalise = partials ? 1.0f : 1.0f / softmax.total;
+  const Partial softmax = rows.hand_to_owners(shared, weight_factor(problem, factor));
+  if (owned_row >= head.rows(problem)) return;
+  const bool leads = threadIdx.x % OWNERS == 0;
+  const auto store = [&](auto* target, float normalise) {
 #pragma unroll 1
-  for (u32 quad = threadIdx.x % OWNERS; quad * 4 < problem.dimension; quad += OWNERS) {
-    store_channels(target, quad * 4, problem.dimension, problem.aligned,
-                   softmax.total == 0.0f ? float4{} : owned_quads[quad] * normalise);
+    for (u32 quad = threadIdx.x % OWNERS; quad * 4 < problem.value_dimension; quad += OWNERS) {
+      store_channels(target, quad * 4, problem.value_dimension, problem.aligned,
+                     softmax.total == 0.0f ? float4{} : owned_quads[quad] * normalise);
+    }
+  };
+  if (partials) {
+    const u64 piece = split.piece(problem, head_index, owned_row);
+    if (leads) partials[piece] = softmax;
+    store(static_cast<float*>(out) + piece * problem.value_dimension, 1.0f);
+  } else {
+    if (leads) head.store_log_sum_exp(problem, owned_row, softmax.offset(), softmax.total);
+    store(static_cast<T*>(out) + head.row(problem, problem.out, owned_row), 1.0f / softmax.total);
   }
 }
 

@@ -2,12 +2,13 @@
 
 use std::sync::LazyLock;
 
-use cudalane::{Grid, Result, View, ViewMut};
+use cudalane::{Grid, Result, View};
 
 use super::super::problem::Problem;
 use super::merge::{self, Results};
 use super::work::{Work, elements, overlapped, ragged};
-use super::{Call, MAX_BLOCKS, SUBTILE_CHANNELS};
+use super::{Call, MAX_BLOCKS, Output, SUBTILE_CHANNELS};
+use crate::float::ElementType;
 use crate::jit::{self, Family, Unit, files};
 use crate::plan::{Costs, SplitK, Target};
 
@@ -17,6 +18,7 @@ const TILE_KEYS: usize = 64;
 /// A variant, which covers every dimension up to its `channels`.
 pub struct Tile {
     pub unit: Unit,
+    pub element: ElementType,
     channels: usize,
     block_rows: usize,
     /// Blocks that fit in a multiprocessor's registers.
@@ -24,30 +26,43 @@ pub struct Tile {
     pub shared_bytes: usize,
 }
 
-/// None needs more than the 64 KiB of shared memory that sm_75 has.
-pub static TILES: LazyLock<[Tile; 5]> = LazyLock::new(|| {
-    [
-        Tile::new(4, 1, 4),
-        Tile::new(4, 2, 4),
-        Tile::new(2, 4, 3),
-        Tile::new(4, 4, 2),
-        Tile::new(2, 8, 2),
-    ]
-});
+/// Subtiles, rows for each thread, and resident blocks.
+type Shape = [usize; 3];
 
 /// It covers every dimension, and its blocks divide the runs of rows that `Redo` lists.
-pub fn general() -> &'static Tile {
-    &TILES[3]
+const GENERAL: Shape = [4, 4, 2];
+
+/// None needs more than the 64 KiB of shared memory that sm_75 has. The 16-bit types have fewer,
+/// because on later GPUs they seldom come here.
+pub static TILES: LazyLock<Vec<Tile>> = LazyLock::new(|| {
+    let of = |shape| ElementType::ALL.map(|element| Tile::new(element, shape));
+    let for_f32 = [[4, 2, 4], [2, 4, 3]].map(|shape| Tile::new(ElementType::F32, shape));
+    [GENERAL, [4, 1, 4], [2, 8, 2]].into_iter().flat_map(of).chain(for_f32).collect()
+});
+
+/// The variant that serves every problem of `element`.
+pub fn general(element: ElementType) -> &'static Tile {
+    &TILES[element as usize]
 }
 
 impl Tile {
-    fn new(subtiles: usize, thread_rows: usize, resident: usize) -> Self {
+    fn new(element: ElementType, [subtiles, thread_rows, resident]: Shape) -> Self {
         let (channels, block_rows) = (subtiles * SUBTILE_CHANNELS, 8 * thread_rows);
         // The queries, the weights and a subtile.
         let floats = block_rows * (channels + TILE_KEYS) + TILE_KEYS * SUBTILE_CHANNELS;
         let shared_bytes = floats * size_of::<f32>();
-        let files = files!["tiled.cu", "tiled.cuh", "split_k.cuh", "query.cuh", "problem.cuh"];
+        let files = files![
+            "tiled.cu",
+            "tiled.cuh",
+            "channels.cuh",
+            "query.cuh",
+            "redo.cuh",
+            "scores.cuh",
+            "split_k.cuh",
+            "problem.cuh"
+        ];
         let unit = Unit::new(Family::Portable, "attention-tiled", files)
+            .element(element)
             .twins(merge::TWINS)
             .define("SUBTILES", subtiles)
             .define("THREAD_ROWS", thread_rows)
@@ -56,11 +71,11 @@ impl Tile {
             .expects("BLOCK_ROWS", block_rows)
             .expects("TILE_KEYS", merge::GRANULE)
             .expects("sizeof(Shared)", shared_bytes);
-        Self { unit, channels, block_rows, resident, shared_bytes }
+        Self { unit, element, channels, block_rows, resident, shared_bytes }
     }
 
     pub fn serves(&self, problem: &Problem) -> bool {
-        problem.dimension <= self.channels
+        problem.element == self.element && problem.channels() <= self.channels
     }
 
     pub fn splits(&self, problem: &Problem, target: &Target) -> impl Iterator<Item = SplitK> {
@@ -80,7 +95,7 @@ impl Tile {
             *costs;
         let [wait_per_subtile, wait_per_product, wait_per_ragged, merging @ ..] = *costs;
         let work = Work::new(problem, target, [self.block_rows, TILE_KEYS], split);
-        let subtiles = problem.dimension.div_ceil(SUBTILE_CHANNELS) as f64;
+        let subtiles = problem.channels().div_ceil(SUBTILE_CHANNELS) as f64;
         let channels = problem.dimension.next_multiple_of(8) as f64;
         // A row's multiply-adds in one tile: K's stop at the dimension, and V's at the last key.
         let keys = problem.keys.next_multiple_of(8) as f64
@@ -104,7 +119,7 @@ impl Tile {
             + merge::estimate(problem, split, target, merging)
     }
 
-    pub fn run(&self, call: Call, split: SplitK, out: ViewMut<'_, f32>) -> Result<()> {
+    pub fn run(&self, call: Call, split: SplitK, out: Output) -> Result<()> {
         merge::run(call, split, out, |results| self.launch(call, results, MAX_BLOCKS, None))
     }
 
@@ -119,16 +134,19 @@ impl Tile {
         let kernel = jit::load(stream.device(), &self.unit, "attention_tiled")?;
         let blocks = (problem.row_blocks(self.block_rows).min(most_blocks), results.split.splits);
         let grid = Grid::new(blocks, THREADS).shared_memory(self.shared_bytes);
-        let grid = grid.overlap_previous(redo.is_some());
+        let grid = grid.overlap_previous(true);
         let (splits, Results { out, partials, .. }) = (results.splits(), results);
+        let implicit = call.implicit(out.log_sum_exp);
+        let arguments = (argument, q, k, v, out.values, partials, splits, redo, implicit);
         // SAFETY: the arguments match tiled.cu, which first waits for the previous kernel, and
-        // stays within the rows that `Problem` checked and the workspaces sized for `results`.
-        unsafe { stream.launch(&kernel, grid, (argument, q, k, v, out, partials, splits, redo)) }
+        // stays within the arrays that `Problem` checked and the workspaces sized for `results`.
+        unsafe { stream.launch(&kernel, grid, arguments) }
     }
 }
 
 /// Computes again the rows that `hopper.cu` listed.
-pub(super) fn redo(call: Call, out: ViewMut<'_, f32>, listed: View<'_, u32>) -> Result<()> {
+pub(super) fn redo(call: Call, out: Output, listed: View<'_, u32>) -> Result<()> {
     let results = Results { split: SplitK::whole(call.problem.keys), out, partials: None };
-    general().launch(call, results, call.target.multiprocessors * general().resident, Some(listed))
+    let tile = general(ElementType::F32);
+    tile.launch(call, results, call.target.multiprocessors * tile.resident, Some(listed))
 }

@@ -19,12 +19,17 @@ impl Work {
         [block_rows, tile_keys]: [usize; 2],
         split: SplitK,
     ) -> Self {
-        let least_keys = problem.visible_keys(block_rows.min(problem.rows) - 1);
-        let tiles = least_keys.div_ceil(tile_keys) + problem.keys.div_ceil(tile_keys);
+        // The first block of rows sees the fewest keys, and the last the most.
+        let block_queries = block_rows.div_ceil(problem.group).min(problem.queries);
+        let later_queries = if problem.causal { problem.queries - block_queries } else { 0 };
+        let reach = problem.window.map_or(usize::MAX, |window| window + block_queries - 1);
+        let [least, most] = [problem.keys.saturating_sub(later_queries), problem.keys]
+            .map(|keys| keys.min(reach).div_ceil(tile_keys));
+        let tiles = least + most;
         Self {
             blocks: target.share(problem.row_blocks(block_rows) * split.splits).ceil(),
             mean_tiles: tiles as f64 / (2 * split.splits) as f64,
-            most_tiles: split.k_per_split.div_ceil(tile_keys) as f64,
+            most_tiles: split.k_per_split.div_ceil(tile_keys).min(most) as f64,
         }
     }
 
@@ -42,10 +47,11 @@ impl Work {
 
 /// A multiprocessor's share of the elements of Q, K, V and the output.
 pub(super) fn elements(problem: &Problem, target: &Target) -> f64 {
-    2.0 * target.share(problem.heads) * ((problem.rows + problem.keys) * problem.dimension) as f64
+    let channels = problem.dimension + problem.value_dimension;
+    target.share(problem.heads) * ((problem.rows + problem.seen_keys()) * channels) as f64
 }
 
-/// One for a problem whose rows are read a float at a time, and otherwise zero.
+/// One for a problem whose rows are read an element at a time, and otherwise zero.
 pub(super) fn ragged(problem: &Problem) -> f64 {
     f64::from(!problem.has_aligned_rows())
 }
