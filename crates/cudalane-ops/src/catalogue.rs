@@ -57,6 +57,9 @@ pub enum Operation {
     /// The trees of [`merkle`](crate::merkle), in both fields and widths.
     #[cfg(feature = "field")]
     Merkle,
+    /// What the prover of `cudalane-plonky3` runs, besides transforms and hashes.
+    #[cfg(feature = "field")]
+    Stark,
 }
 
 impl Operation {
@@ -92,6 +95,8 @@ impl Operation {
         Self::Poseidon2,
         #[cfg(feature = "field")]
         Self::Merkle,
+        #[cfg(feature = "field")]
+        Self::Stark,
     ];
 
     fn units(self) -> Vec<Unit> {
@@ -126,6 +131,8 @@ impl Operation {
             Self::Poseidon2 => crate::poseidon2::units().collect(),
             #[cfg(feature = "field")]
             Self::Merkle => crate::merkle::units().collect(),
+            #[cfg(feature = "field")]
+            Self::Stark => crate::stark::units().collect(),
         }
     }
 }

@@ -41,6 +41,9 @@ mod plan;
 mod rows;
 #[cfg(feature = "field")]
 pub mod poseidon2;
+#[cfg(feature = "field")]
+#[doc(hidden)]
+pub mod stark;
 #[cfg(feature = "float")]
 mod tensor_map;
 

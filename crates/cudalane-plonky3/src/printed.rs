@@ -5,6 +5,7 @@
 //! spares a user from stating them twice. Types settle what a configuration is made of, so only
 //! numbers are read here, by the names of their fields. A name that is missing is an error.
 
+use std::fmt::{self, Debug, Write};
 use std::str::FromStr;
 
 use cudalane::{Error, ErrorKind, Result};
@@ -55,6 +56,25 @@ impl Printed<'_> {
         let items = self.field(name)?.0.split(['[', ']', ',', ' ']).filter(|item| !item.is_empty());
         items.map(|item| item.parse().map_err(|_| unreadable(name))).collect()
     }
+}
+
+/// The `Debug` text of `value`, of which all before the field called `name` may be left out. A `Dft`
+/// that has been used prints megabytes of twiddles.
+pub(crate) fn print_from(name: &str, value: &dyn Debug) -> String {
+    struct Tail<'a>(&'a str, Option<String>);
+
+    impl Write for Tail<'_> {
+        fn write_str(&mut self, piece: &str) -> fmt::Result {
+            match &mut self.1 {
+                Some(text) => text.push_str(piece),
+                None if piece == self.0 => self.1 = Some(format!(" {piece}")),
+                None => {}
+            }
+            Ok(())
+        }
+    }
+    let mut tail = Tail(name, None);
+    write!(tail, "{value:?}").ok().and(tail.1).unwrap_or_else(|| format!("{value:?}"))
 }
 
 fn unreadable(name: &str) -> Error {
