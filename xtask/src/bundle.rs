@@ -60,7 +60,7 @@ pub fn write() -> Result<()> {
     if dist.exists() {
         fs::remove_dir_all(&dist)?;
     }
-    for folder in ["tests", "examples", "compat", "peers/cudarc", "peers/sppark"] {
+    for folder in ["tests", "examples", "compat", "peers/cudarc", "peers/sp1", "peers/sppark"] {
         fs::create_dir_all(stage.join(folder))?;
     }
 
@@ -100,9 +100,11 @@ pub fn write() -> Result<()> {
     }
 
     run(Command::new("sh").arg("bench/sppark/fetch.sh"))?;
+    run(Command::new("sh").arg("bench/sp1/fetch.sh"))?;
     for (sources, folder) in [
         ("bench/torch", "peers"),
         ("bench/sppark/build.sh bench/sppark/peer.cu bench/sppark/sources", "peers/sppark"),
+        ("bench/sp1/build.sh bench/sp1/peer.cu bench/sp1/sources", "peers/sp1"),
         ("compat/tests/caller.h compat/tests/caller_gpu.cu", "compat"),
         (
             "crates/cudalane/tests/runtime/kernels.cu crates/cudalane-ops/tests/ntt/bellman_cuda.txt",

@@ -60,6 +60,7 @@ impl<F: Field> Dft<F> {
         matrix: RowMajorMatrix<F>,
         transform: impl Fn(&Stream, Buffer<u32>) -> Result<Buffer<u32>>,
     ) -> RowMajorMatrix<F> {
+        let _span = tracing::info_span!("cudalane dft").entered();
         let RowMajorMatrix { values, width, .. } = matrix;
         let result = self
             .fallback

@@ -38,7 +38,7 @@ impl Fallback {
 
     /// The stream for memory that `run` left on `device`.
     pub fn stream_of(&self, device: &Device) -> &Stream {
-        if device == self.cpu.device() { &self.cpu } else { &self.stream }
+        if device == self.device() { &self.stream } else { &self.cpu }
     }
 
     pub fn run<T>(&self, work: impl Fn(&Stream) -> Result<T>) -> T {

@@ -1,5 +1,6 @@
 //! Seeded inputs.
 
+use cudalane::{Buffer, Pod, Result, Stream};
 use fastrand::Rng;
 use rayon::prelude::*;
 
@@ -16,4 +17,17 @@ pub fn gaussian(seed: u64, len: usize) -> Vec<f32> {
         });
     });
     values
+}
+
+/// `len` elements on the device: `pattern`, which is not empty, again and again.
+pub fn repeat<T: Pod>(stream: &Stream, pattern: &[T], len: usize) -> Result<Buffer<T>> {
+    let (mut data, mut filled) = (stream.zeros(len)?, len.min(pattern.len()));
+    stream.upload_into(&pattern[..filled], data.slice_mut(..filled)?)?;
+    while filled < len {
+        let more = filled.min(len - filled);
+        let (source, rest) = data.view_mut().split_at(filled)?;
+        stream.copy(source.slice(..more)?, rest.into_slice(..more)?)?;
+        filled += more;
+    }
+    Ok(data)
 }

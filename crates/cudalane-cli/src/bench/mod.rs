@@ -5,6 +5,7 @@ mod conv;
 mod data;
 mod gemm;
 mod harness;
+mod merkle;
 mod nccl;
 mod ntt;
 mod peers;
@@ -41,6 +42,7 @@ const SUITES: &[Suite] = &[
     Suite { name: "attention-shapes", run: attention::run_shapes, default: false },
     Suite { name: "ntt", run: ntt::run, default: true },
     Suite { name: "ntt-shapes", run: ntt::run_shapes, default: false },
+    Suite { name: "merkle", run: merkle::run, default: true },
     Suite { name: "conv", run: conv::run, default: true },
     Suite { name: "conv-shapes", run: conv::run_shapes, default: false },
 ];
@@ -53,7 +55,7 @@ pub struct Options {
     /// Run only the cases whose name holds this text
     #[arg(long, value_name = "TEXT")]
     only: Option<String>,
-    /// The folder of peer programs: PyTorch scripts, sppark and cudarc
+    /// The folder of peer programs: PyTorch scripts, sppark, SP1 and cudarc
     #[arg(long, value_name = "DIR", env = "CUDALANE_PEERS")]
     peers: Option<PathBuf>,
     /// Print one JSON object

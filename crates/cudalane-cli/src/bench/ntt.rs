@@ -8,6 +8,7 @@ use cudalane_ops::ntt::{Batch, Element, Field, Ntt, Order};
 use fastrand::Rng;
 
 use super::Bench;
+use super::data::repeat;
 
 /// The input repeats with this period, which is prime so that the output is dense.
 const PERIOD: usize = 4099;
@@ -127,15 +128,7 @@ fn compare<E: Element>(
         }
         timings.push((workload.measure(bench, &case, &label)?, label));
     }
-    bench.device().trim()?;
-    let peers = match requests.is_empty() {
-        true => Default::default(),
-        false => bench.run_peer(&format!("sppark/bin/{name}"), requests)?,
-    };
-    for (ms, label) in timings {
-        bench.record(&label, ms, None, peers.get(&label).map_or(&[], Vec::as_slice))?;
-    }
-    Ok(())
+    bench.record_beside(&format!("sppark/bin/{name}"), requests, timings)
 }
 
 /// The input that both we and the peer transform, and what must come of it.
@@ -156,18 +149,6 @@ impl<E: Element> Workload<E> {
         };
         let words: Vec<u32> = (0..PERIOD * words).map(word).collect();
         Self { field, pattern: bytemuck::pod_collect_to_vec(&words) }
-    }
-
-    fn upload(&self, stream: &Stream, len: usize) -> Result<Buffer<E>> {
-        let (mut data, mut filled) = (stream.zeros(len)?, len.min(PERIOD));
-        stream.upload_into(&self.pattern[..filled], data.slice_mut(..filled)?)?;
-        while filled < len {
-            let more = filled.min(len - filled);
-            let (source, rest) = data.view_mut().split_at(filled)?;
-            stream.copy(source.slice(..more)?, rest.into_slice(..more)?)?;
-            filled += more;
-        }
-        Ok(data)
     }
 
     /// Σ x\[j\]·z^j over one member, by Horner's rule within a period and then across periods.
@@ -205,7 +186,7 @@ impl<E: Element> Workload<E> {
             true => plan.inverse_in_place(stream, data),
             false => plan.forward_in_place(stream, data),
         };
-        let mut data = self.upload(&stream, case.batch * len)?;
+        let mut data = repeat(&stream, &self.pattern, case.batch * len)?;
         run(&stream, &mut data)?;
 
         let (root, mut rng) = (field.root_of_unity(len)?, Rng::with_seed(2));

@@ -15,6 +15,24 @@ use super::{Bench, Measurement};
 pub type PeerResults = HashMap<String, Vec<Measurement>>;
 
 impl Bench {
+    /// Gives `program` the device's memory and its `requests`, then reports our `timings` of exact
+    /// results, each with its case, beside the program's.
+    pub fn record_beside(
+        &mut self,
+        program: &str,
+        requests: Vec<String>,
+        timings: Vec<(f64, String)>,
+    ) -> Result<()> {
+        self.device().trim()?;
+        let peers = match requests.is_empty() {
+            true => PeerResults::new(),
+            false => self.run_peer(program, requests)?,
+        };
+        timings.into_iter().try_for_each(|(ms, case)| {
+            self.record(&case, ms, None, peers.get(&case).map_or(&[], Vec::as_slice))
+        })
+    }
+
     /// Runs `program`, a path within the folder of peers. Off a GPU, or where it is not there, the
     /// results are empty. A Python script runs in `CUDALANE_PYTHON`, or else in `python3`.
     pub fn run_peer(

@@ -5,6 +5,7 @@ mod broadcast;
 mod conv;
 mod gemm;
 mod info;
+mod merkle;
 mod ntt;
 mod precompile;
 
@@ -26,6 +27,8 @@ pub enum Command {
     Ntt(ntt::NttOptions),
     /// Evaluate polynomials on a larger coset: their low-degree extension
     Lde(ntt::LdeOptions),
+    /// Commit to matrices with a Poseidon2 Merkle tree, and write its root or its cap
+    Merkle(merkle::Options),
     /// Convolve images with filters, then apply a batch norm and ReLU
     Conv(conv::Options),
     /// Check each kernel's result, then time it beside its peer
@@ -53,6 +56,7 @@ impl Command {
             Self::Attention(options) => options.run(device),
             Self::Ntt(options) => options.run(device),
             Self::Lde(options) => options.run(device),
+            Self::Merkle(options) => options.run(device),
             Self::Conv(options) => options.run(device),
             Self::Bench(options) => options.run(device),
             Self::TimePlans(options) => options.run(device),

@@ -5,6 +5,7 @@ mod conv;
 mod files;
 mod gemm;
 mod general;
+mod merkle;
 mod ntt;
 mod support;
 
@@ -15,6 +16,7 @@ fn main() -> std::process::ExitCode {
     gemm::add(&mut suite);
     general::add(&mut suite);
     files::add(&mut suite);
+    merkle::add(&mut suite);
     ntt::add(&mut suite);
     suite.run()
 }

@@ -137,6 +137,7 @@ impl<F: Field, S: Hashing<F>> p3_commit::Mmcs<F> for Mmcs<S> {
     type Error = S::Error;
 
     fn commit<M: Matrix<F>>(&self, matrices: Vec<M>) -> (Self::Commitment, Committed<M>) {
+        let _span = tracing::info_span!("cudalane commit").entered();
         let (cap, tree) = self.fallback.run(|stream| {
             let tree = self.build(stream, &matrices)?;
             Ok((download_digests(stream, tree.cap())?, tree))
