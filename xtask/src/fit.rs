@@ -12,6 +12,7 @@ use std::fs;
 
 use anyhow::{Context, Result, ensure};
 use cudalane::{Device, Profile};
+use cudalane_ops::Float;
 use cudalane_ops::probe::{self, Weighed};
 use levenberg_marquardt::{LeastSquaresProblem, LevenbergMarquardt};
 use nalgebra::{DMatrix, DVector, Dyn, Owned};
@@ -46,7 +47,12 @@ pub fn run(only: &str) -> Result<()> {
             continue;
         }
         let path = crate::workspace().join("crates/cudalane-ops/src/plan/costs").join(&*name);
-        let samples = read(&name, &fs::read_to_string(timings)?).context(name.to_string())?;
+        let timings = fs::read_to_string(timings)?;
+        let samples = match name.contains("-bf16-") {
+            true => read(cases::BF16, &name, &timings),
+            false => read(cases::F32, &name, &timings),
+        };
+        let samples = samples.context(name.to_string())?;
         let mut table = Table::new();
         for line in fs::read_to_string(&path)?.lines() {
             let (unit, costs) = line.split_once(' ').context("a unit has no costs")?;
@@ -72,10 +78,10 @@ pub fn run(only: &str) -> Result<()> {
 }
 
 /// Plans each problem again in a dry run, and pairs its candidates with their times.
-fn read(name: &str, timings: &str) -> Result<Vec<Sample>> {
-    let cases = cases::ALL.iter().find(|cases| name.starts_with(&format!("{}-", cases.operation)));
+fn read<T: Float>(all: &[cases::Cases<T>], name: &str, timings: &str) -> Result<Vec<Sample>> {
+    let cases = all.iter().find(|cases| name.starts_with(&format!("{}-", cases.operation)));
     let cases = cases.context("its name starts with no operation's")?;
-    ensure!(name.ends_with("-f32-sm90.txt"), "a dry run has a profile only for sm_90");
+    ensure!(name.ends_with("-sm90.txt"), "a dry run has a profile only for sm_90");
     let stream = Device::dry_run(Profile::h100()).stream()?;
     let (noise, mut samples) = (stream.zeros(cases::NOISE)?, Vec::new());
     for (problem, line) in timings.lines().enumerate().filter(|(_, line)| !line.starts_with('#')) {

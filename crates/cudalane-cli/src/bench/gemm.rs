@@ -1,13 +1,14 @@
-//! SGEMM beside cuBLAS, with TF32 off.
+//! GEMM beside cuBLAS, with TF32 off.
 
 mod data;
+pub mod half;
 
 use std::fmt;
 
 use anyhow::Result;
-use cudalane::blas::{Blas, Product};
-use cudalane::{Buffer, Stream};
-use cudalane_ops::{Gemm, Kernels};
+use cudalane::blas::{Blas, Element, Product};
+use cudalane::{Stream, ViewMut};
+use cudalane_ops::{Activation, Epilogue, Float, Gemm, Kernels};
 use fastrand::Rng;
 use rayon::prelude::*;
 
@@ -18,7 +19,7 @@ use super::{Bench, Measurement};
 /// Results are checked in this many stretches of C, each this long.
 const STRETCHES: usize = 32;
 const STRETCH: usize = 32;
-/// The relative error that is always allowed. Twice cuBLAS's is allowed too.
+/// The relative error that is always allowed in f32. Twice cuBLAS's is allowed too.
 const ERROR_LIMIT: f64 = 1.5e-6;
 /// A few sums can all happen to lie near zero, which makes any relative error large.
 const ERROR_LIMIT_OF_FEW: f64 = 1e-3;
@@ -32,6 +33,10 @@ struct Case {
     data: Data,
     /// Whether B is prepared beforehand.
     prepared: bool,
+    /// Whether β is 1.
+    adds: bool,
+    /// With SiLU. cuBLAS computes only the product with all of B.
+    gated: bool,
 }
 
 impl Case {
@@ -43,13 +48,25 @@ impl Case {
             kernels: Kernels::Auto,
             data: Data::Gaussian,
             prepared: false,
+            adds: false,
+            gated: false,
         }
     }
 
     /// The elements in A, B and C.
     fn lengths(&self) -> [usize; 3] {
         let [m, n, k] = self.sizes;
-        [m * k, k * n, m * n].map(|length| length * self.batches)
+        [m * k, k * self.ungated().sizes[1], m * n].map(|length| length * self.batches)
+    }
+
+    fn ungated(&self) -> Self {
+        let [m, n, k] = self.sizes;
+        Self { sizes: [m, n << u8::from(self.gated), k], gated: false, ..*self }
+    }
+
+    /// What C holds before a run that is checked.
+    fn old(&self) -> f32 {
+        if self.adds { 1.0 } else { f32::NAN }
     }
 }
 
@@ -67,8 +84,12 @@ impl fmt::Display for Case {
         if self.data != Data::Gaussian {
             write!(f, " {}", self.data)?;
         }
-        if self.prepared {
-            write!(f, " prepared")?;
+        for (word, applies) in
+            [("gated", self.gated), ("beta", self.adds), ("prepared", self.prepared)]
+        {
+            if applies {
+                write!(f, " {word}")?;
+            }
         }
         if self.kernels != Kernels::Auto {
             write!(f, " {}", format!("{:?}", self.kernels).to_lowercase())?;
@@ -79,7 +100,10 @@ impl fmt::Display for Case {
 
 pub fn run(bench: &mut Bench) -> Result<()> {
     if !bench.is_gpu() {
-        return compare(bench, [[1024; 3], [513, 515, 517], [16, 2048, 2048]].map(Case::new));
+        return compare::<f32, f32>(
+            bench,
+            [[1024; 3], [513, 515, 517], [16, 2048, 2048]].map(Case::new),
+        );
     }
     let sizes = [[1024; 3], [4096; 3], [8192; 3], [4097, 4099, 4101], [16, 4096, 4096]];
     let mut cases = sizes.map(Case::new).to_vec();
@@ -98,11 +122,15 @@ pub fn run(bench: &mut Bench) -> Result<()> {
             [Data::Gaussian].into_iter().chain(Data::WIDE).map(|data| Case { data, ..ampere }),
         );
     }
-    compare(bench, cases)
+    compare::<f32, f32>(bench, cases)
 }
 
 /// Seeded tall, thin, tiny and batched shapes, and one with ten times the work of `run`'s largest.
 pub fn run_shapes(bench: &mut Bench) -> Result<()> {
+    compare::<f32, f32>(bench, shapes(bench))
+}
+
+fn shapes(bench: &Bench) -> Vec<Case> {
     const RANGES: [(f64, f64); 6] =
         [(1.0, 2.0), (2.0, 64.0), (16.0, 512.0), (64.0, 4096.0), (256.0, 8192.0), (4096.0, 1e6)];
     let (count, most_elements, most_products, largest) = match bench.is_gpu() {
@@ -123,74 +151,109 @@ pub fn run_shapes(bench: &mut Bench) -> Result<()> {
         case.lengths().iter().all(|&length| length <= most_elements)
             && case.lengths()[2] * case.sizes[2] <= most_products
     });
-    compare(bench, drawn.take(count).chain([Case::new([largest; 3])]))
+    drawn.take(count).chain([Case::new([largest; 3])]).collect()
 }
 
-fn compare(bench: &mut Bench, cases: impl IntoIterator<Item = Case>) -> Result<()> {
+/// `C` is `T` or f32.
+fn compare<T: Float + Element<Scalar = f32>, C: Float>(
+    bench: &mut Bench,
+    cases: impl IntoIterator<Item = Case>,
+) -> Result<()> {
     let stream = bench.stream.clone();
     let blas = bench.is_gpu().then(|| Blas::new(stream.device())).transpose();
     let blas =
         blas.inspect_err(|error| bench.note(format_args!("no peer: {error}"))).ok().flatten();
-    let values = [Values::new(&stream, 1)?, Values::new(&stream, 2)?];
+    let values = [Values::<T>::new(&stream, 1)?, Values::new(&stream, 2)?];
+    let (is_half, widens) = (size_of::<T>() == 2, size_of::<C>() > size_of::<T>());
 
     for case in cases {
-        let name = case.to_string();
+        let mut name = case.to_string();
+        if is_half {
+            name += &format!(" {}{}", T::ELEMENT_TYPE.name(), if widens { " to f32" } else { "" });
+        }
         if !bench.begin(&name) {
             continue;
         }
         let Case { sizes: [m, n, k], batches, transposes: [flip_a, flip_b], kernels, .. } = case;
-        let [in_a, in_b, in_c] = case.lengths();
-        let (a, b, reference) = match case.data.matrices(k, &values) {
-            None => {
-                let reference = reference(&case, |which, index| values[which].at(index));
-                (values[0].repeated(&stream, in_a)?, values[1].repeated(&stream, in_b)?, reference)
-            }
-            Some(both) => {
-                let reference = reference(&case, |which, index| both[which][index].into());
-                (stream.upload(&both[0])?, stream.upload(&both[1])?, reference)
-            }
+        let ([in_a, in_b, in_c], beta) = (case.lengths(), f32::from(case.adds));
+        let special = case.data.matrices(k, &values);
+        let (a, b) = match &special {
+            None => (values[0].repeated(&stream, in_a)?, values[1].repeated(&stream, in_b)?),
+            Some([a, b]) => (stream.upload(a)?, stream.upload(b)?),
         };
-        let mut c = stream.zeros::<f32>(in_c)?;
+        let value = |which: usize, index| match &special {
+            None => values[which].at(index),
+            Some(both) => both[which][index].widen().into(),
+        };
+        let measure = |bench: &mut Bench, case: Case, name, run: &Run<C>| -> Result<_> {
+            let mut c = stream.zeros(case.lengths()[2])?;
+            stream.fill(&mut c, C::narrow(case.old()))?;
+            run(&stream, c.view_mut())?;
+            let error = reference(&case, value).error(&stream, &c)?;
+            Ok(Measurement::new(
+                name,
+                bench.time_cold(|stream| run(stream, c.view_mut()))?,
+                Some(error),
+            ))
+        };
 
         let mut peers = Vec::new();
         if let Some(blas) = &blas {
-            let product =
-                Product::new(m, n, k).transpose_a(flip_a).transpose_b(flip_b).batches(batches);
-            let ms =
-                bench.time_cold(|stream| blas.gemm(stream, product, 1.0, &a, &b, 0.0, &mut c))?;
-            peers.push(Measurement::new("cuBLAS", ms, Some(reference.error(&stream, &c)?)));
+            let product = Product::new(m, case.ungated().sizes[1], k).batches(batches);
+            let product = product.transpose_a(flip_a).transpose_b(flip_b);
+            let peer = if case.gated { "cuBLAS, with no gate" } else { "cuBLAS" };
+            peers.push(measure(bench, case.ungated(), peer, &|stream, c| match widens {
+                true => blas.gemm_to_f32(stream, product, 1.0, &a, &b, beta, c.cast()?),
+                false => blas.gemm(stream, product, 1.0, &a, &b, beta, c.cast()?),
+            })?);
         }
 
-        let gemm = Gemm::new(m, n, k).transpose_a(flip_a).transpose_b(flip_b);
-        let gemm = gemm.batches(batches).kernels(kernels);
-        stream.fill(&mut c, f32::NAN)?;
+        let gemm = Gemm::new(m, n, k).transpose_a(flip_a).transpose_b(flip_b).beta(beta);
+        let gemm = gemm.batches(batches).gated(case.gated).kernels(kernels);
+        let epilogue =
+            if case.gated { Epilogue::new().activation(Activation::Silu) } else { Epilogue::new() };
         let layer = case.prepared.then(|| gemm.prepare(&stream, &b)).transpose()?;
-        let run = |stream: &Stream, c: &mut Buffer<f32>| match &layer {
-            Some(layer) => layer.run(stream, m, &a, c),
-            None => gemm.run(stream, &a, &b, c),
+        let ours = measure(bench, case, "cudalane", &|stream, c| match (&layer, widens) {
+            (Some(layer), true) => layer.run_to_f32_with(stream, m, &a, epilogue, c.cast()?),
+            (Some(layer), false) => layer.run_with(stream, m, &a, epilogue, c.cast()?),
+            (None, true) => gemm.run_to_f32_with(stream, &a, &b, epilogue, c.cast()?),
+            (None, false) => gemm.run_with(stream, &a, &b, epilogue, c.cast()?),
+        })?;
+        // A gated product has no peer with the same result.
+        let theirs = peers.first().filter(|_| !case.gated).and_then(|peer| peer.error);
+        let limit = match is_half {
+            true => half::error_limit::<C>(in_c, theirs),
+            false if in_c < STRETCH => ERROR_LIMIT_OF_FEW.max(2.0 * theirs.unwrap_or(0.0)),
+            false => ERROR_LIMIT.max(2.0 * theirs.unwrap_or(0.0)),
         };
-        run(&stream, &mut c)?;
-        let error = reference.error(&stream, &c)?;
-        let limit = if in_c < STRETCH { ERROR_LIMIT_OF_FEW } else { ERROR_LIMIT };
-        let theirs = peers.first().and_then(|peer| peer.error).unwrap_or(0.0);
-        bench.check(&name, error, limit.max(2.0 * theirs))?;
-        let ms = bench.time_cold(|stream| run(stream, &mut c))?;
-        bench.record(&name, ms, Some(error), &peers)?;
+        bench.check(&name, ours.error.unwrap_or(f64::NAN), limit)?;
+        bench.record(&name, ours.ms, ours.error, &peers)?;
     }
     Ok(())
 }
 
+/// Queues a product into the given C.
+type Run<'a, C> = dyn Fn(&Stream, ViewMut<C>) -> cudalane::Result<()> + 'a;
+
 /// Stretches of C, which include the first and the last element. `value` reads A for 0 and B for 1.
 fn reference(case: &Case, value: impl Fn(usize, usize) -> f64 + Sync) -> Stretches {
     let Case { sizes: [m, n, k], transposes: [flip_a, flip_b], .. } = *case;
-    let element = |index: usize| {
-        let (batch, row, column) = (index / (m * n), index / n % m, index % n);
+    let columns = case.ungated().sizes[1];
+    let sum = |batch: usize, row: usize, column: usize| -> f64 {
         let product = |at: usize| {
             let in_a = batch * m * k + if flip_a { at * m + row } else { row * k + at };
-            let in_b = batch * k * n + if flip_b { column * k + at } else { at * n + column };
+            let in_b =
+                batch * k * columns + if flip_b { column * k + at } else { at * columns + column };
             value(0, in_a) * value(1, in_b)
         };
         (0..k).map(product).sum()
+    };
+    let element = |index: usize| {
+        let (batch, row, column) = (index / (m * n), index / n % m, index % n);
+        let x = sum(batch, row, column);
+        let product =
+            if case.gated { x / (1.0 + (-x).exp()) * sum(batch, row, n + column) } else { x };
+        product + if case.adds { case.old().into() } else { 0.0 }
     };
     let [.., outputs] = case.lengths();
     let (count, length) = (STRETCHES.min(outputs.div_ceil(STRETCH)), STRETCH.min(outputs));

@@ -38,6 +38,8 @@ const SUITES: &[Suite] = &[
     Suite { name: "nccl", run: nccl::run, default: false },
     Suite { name: "gemm", run: gemm::run, default: true },
     Suite { name: "gemm-shapes", run: gemm::run_shapes, default: false },
+    Suite { name: "gemm-bf16", run: gemm::half::run, default: true },
+    Suite { name: "gemm-bf16-shapes", run: gemm::half::run_shapes, default: false },
     Suite { name: "attention", run: attention::run, default: true },
     Suite { name: "attention-shapes", run: attention::run_shapes, default: false },
     Suite { name: "ntt", run: ntt::run, default: true },

@@ -4,12 +4,12 @@ use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
 use clap::Args;
-use cudalane_ops::Gemm;
+use cudalane_ops::{Float, Gemm, bf16, f16};
 
 use super::broadcast::{Matmul, Run, show_shape};
 use crate::device::Choice;
 use crate::job::JobOptions;
-use crate::npy::Input;
+use crate::npy::{Dtype, Element, Input};
 
 #[derive(Args)]
 pub struct Options {
@@ -28,12 +28,23 @@ pub struct Options {
     /// An array of the product's shape to add, times beta
     #[arg(long, value_name = "C0.npy", requires = "beta")]
     c: Option<PathBuf>,
+    /// The type that the inputs are converted to, and that of the result
+    #[arg(long, value_name = "TYPE", value_enum, default_value_t)]
+    dtype: Dtype,
     #[command(flatten)]
     job: JobOptions,
 }
 
 impl Options {
     pub fn run(self, device: Choice) -> Result<()> {
+        match self.dtype {
+            Dtype::Float32 => self.run_in::<f32>(device),
+            Dtype::Float16 => self.run_in::<f16>(device),
+            Dtype::Bfloat16 => self.run_in::<bf16>(device),
+        }
+    }
+
+    fn run_in<T: Float + Element>(self, device: Choice) -> Result<()> {
         let ([a, b], [addend]) = Input::open_all([&self.a, &self.b], [self.c.as_deref()])?;
         let product @ Matmul { sizes: [m, n, k], result: shape, .. } = &Matmul::new(&a, &b)?;
         if let Some(addend) = &addend {
@@ -49,7 +60,7 @@ impl Options {
         let job = self.job.start(device)?;
         // C comes first, so that one that is too large is refused before any file is read.
         let mut c = match addend {
-            Some(addend) => job.upload::<f32>(addend)?,
+            Some(addend) => job.upload::<T>(addend)?,
             None => job.result(shape)?,
         };
         let (a, b) = (job.upload(a)?, job.upload(b)?);

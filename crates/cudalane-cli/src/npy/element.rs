@@ -1,7 +1,8 @@
 //! Converts the numbers in a file to the type that a command works in.
 
 use anyhow::{Result, bail};
-use cudalane::{Pod, f16};
+use clap::ValueEnum;
+use cudalane::{Pod, bf16, f16};
 use npyz::{DType, Endianness, TypeChar};
 
 /// A number, exactly as a file holds it. Extended precision is rounded to a double.
@@ -12,7 +13,9 @@ pub enum Number {
 }
 
 /// A type that commands read and write.
-pub trait Element: Pod + npyz::Serialize + npyz::AutoSerialize {
+pub trait Element: Pod + Into<Self::Stored> {
+    /// What a file holds it as.
+    type Stored: npyz::AutoSerialize;
     /// NumPy's name for it.
     const NAME: &str;
     const TAKES_REALS: bool;
@@ -21,23 +24,46 @@ pub trait Element: Pod + npyz::Serialize + npyz::AutoSerialize {
     fn convert(number: Number) -> Option<Self>;
 }
 
-impl Element for f32 {
-    const NAME: &str = "float32";
-    const TAKES_REALS: bool = true;
+/// The choices of a command's `--dtype`.
+#[derive(Clone, Copy, Default, ValueEnum)]
+pub enum Dtype {
+    #[default]
+    #[value(alias = "f32")]
+    Float32,
+    #[value(alias = "f16")]
+    Float16,
+    /// NumPy has no such type, so the result is written as float32
+    #[value(alias = "bf16")]
+    Bfloat16,
+}
 
-    fn convert(number: Number) -> Option<Self> {
-        match number {
-            Number::Integer(integer) => Some(integer as f32),
-            Number::Real(real) => {
-                Some(real as f32).filter(|near| near.is_finite() || !real.is_finite())
+macro_rules! reals {
+    ($($type:ty: $name:literal, $stored:ty, $round:expr;)*) => {$(
+        impl Element for $type {
+            type Stored = $stored;
+            const NAME: &str = $name;
+            const TAKES_REALS: bool = true;
+
+            fn convert(number: Number) -> Option<Self> {
+                let (near, is_finite): (Self, _) = match number {
+                    Number::Integer(integer) => ($round(f64::from(integer as f32)), true),
+                    Number::Real(real) => ($round(real), real.is_finite()),
+                };
+                (near.is_finite() == is_finite).then_some(near)
             }
         }
-    }
+    )*};
+}
+reals! {
+    f32: "float32", f32, |real| real as f32;
+    f16: "float16", f16, f16::from_f64;
+    bf16: "bfloat16", f32, bf16::from_f64;
 }
 
 macro_rules! integers {
     ($($type:ty: $name:literal),*) => {$(
         impl Element for $type {
+            type Stored = Self;
             const NAME: &str = $name;
             const TAKES_REALS: bool = false;
 
@@ -83,7 +109,7 @@ impl Format {
     pub fn is_exactly<T: Element>(self) -> bool {
         let native = self.big_endian == cfg!(target_endian = "big");
         let kind = if T::TAKES_REALS { TypeChar::Float } else { TypeChar::Uint };
-        native && self.kind == kind && self.size == size_of::<T>()
+        native && self.kind == kind && [size_of::<T>(), size_of::<T::Stored>()] == [self.size; 2]
     }
 
     pub fn decode(self, bytes: &[u8]) -> Number {

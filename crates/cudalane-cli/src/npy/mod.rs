@@ -5,7 +5,7 @@ mod input;
 mod output;
 mod partial;
 
-pub use element::Element;
+pub use element::{Dtype, Element};
 pub use input::Input;
 pub use output::Output;
 

@@ -122,10 +122,13 @@ fn encode<T: Element>(
 ) -> Result<()> {
     let shape: Vec<u64> = shape.iter().map(|&size| size as u64).collect();
     let mut file = BufWriter::with_capacity(1 << 20, file);
-    let mut writer =
-        WriteOptions::<T>::new().default_dtype().shape(&shape).writer(&mut file).begin_nd()?;
+    let mut writer = WriteOptions::<T::Stored>::new()
+        .default_dtype()
+        .shape(&shape)
+        .writer(&mut file)
+        .begin_nd()?;
     for piece in pieces {
-        writer.extend(piece?)?;
+        writer.extend(piece?.into_iter().map(T::into))?;
     }
     writer.finish()?;
     Ok(file.flush()?)

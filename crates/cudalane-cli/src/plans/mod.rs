@@ -11,10 +11,11 @@ use anyhow::{Context, Result, ensure};
 use clap::Args;
 use clap::builder::PossibleValuesParser;
 use cudalane::{Buffer, DeviceKind, EventOptions, Stream};
-use cudalane_ops::{Operation, probe};
+use cudalane_ops::{Float, Operation, probe};
 use fastrand::Rng;
+use rayon::prelude::*;
 
-use self::cases::{NOISE, Run};
+use self::cases::{Cases, NOISE, Run};
 use crate::bench::{FLUSH_BYTES, gaussian, median};
 use crate::device::Choice;
 use crate::say;
@@ -27,28 +28,42 @@ const HOPELESS: f64 = 5.0;
 
 #[derive(Args)]
 pub struct Options {
-    #[arg(value_parser = PossibleValuesParser::new(cases::ALL.iter().map(|cases| cases.operation)))]
+    #[arg(value_parser = PossibleValuesParser::new(cases::F32.iter().map(|cases| cases.operation)))]
     operation: String,
+    /// The element type
+    #[arg(long = "type", value_name = "TYPE", value_parser = ["f32", "bf16"], default_value = "f32")]
+    element: String,
     /// How many seeded problems to time
     #[arg(long, value_name = "N", default_value_t = 400)]
     count: usize,
+    /// How many problems to pass over first, to continue an earlier run
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    skip: usize,
 }
 
 impl Options {
     pub fn run(self, choice: Choice) -> Result<()> {
+        match &*self.element {
+            "bf16" => self.time_all(choice, cases::BF16),
+            _ => self.time_all(choice, cases::F32),
+        }
+    }
+
+    fn time_all<T: Float>(&self, choice: Choice, all: &[Cases<T>]) -> Result<()> {
         let device = choice.open()?;
         ensure!(device.kind() == DeviceKind::Cuda, "only a GPU has plans to time, not {device}");
-        let cases = cases::ALL.iter().find(|cases| cases.operation == self.operation);
-        let cases = cases.context("there is no such operation")?;
+        let cases = all.iter().find(|cases| cases.operation == self.operation);
+        let cases = cases.context("it has no problems in that type")?;
         let is_timed = |one: &Operation| format!("{one:?}").eq_ignore_ascii_case(&self.operation);
         let timed: Vec<_> = Operation::ALL.iter().copied().filter(is_timed).collect();
         cudalane_ops::preload(&device, &timed)?;
         let (stream, mut rng) = (device.stream()?, Rng::with_seed(SEED));
-        let (noise, mut flush) = (stream.upload(&gaussian(1, NOISE))?, stream.zeros(FLUSH_BYTES)?);
+        let noise: Vec<T> = gaussian(1, NOISE).into_par_iter().map(T::narrow).collect();
+        let (noise, mut flush) = (stream.upload(&noise)?, stream.zeros(FLUSH_BYTES)?);
 
         say!("# {}", device.name())?;
-        for numbers in std::iter::repeat_with(|| (cases.draw)(&mut rng)).flatten().take(self.count)
-        {
+        let drawn = std::iter::repeat_with(|| (cases.draw)(&mut rng)).flatten();
+        for numbers in drawn.skip(self.skip).take(self.count) {
             let mut line = numbers.iter().map(usize::to_string).collect::<Vec<_>>().join(" ");
             let mut run = (cases.prepare)(&numbers, &stream, noise.view())?;
             for name in contenders(&mut run).context(line.clone())? {

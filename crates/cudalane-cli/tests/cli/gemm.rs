@@ -1,6 +1,6 @@
 //! `gemm` and its benchmark.
 
-use cudalane::{Device, DeviceKind};
+use cudalane::{Device, DeviceKind, f16};
 use testkit::{Outcome, Rng, Suite, gaussian, relative_error};
 
 use crate::support::Sandbox;
@@ -54,6 +54,22 @@ fn scales_and_adds(device: &Device) -> Outcome {
     Ok(())
 }
 
+/// 321 needs nine bits, which float16 has and bfloat16 has not.
+fn works_in_16_bits(device: &Device) -> Outcome {
+    let sandbox = with_matrices();
+    sandbox.save("half.npy", "<f2", &[2, 3], &[1.0, 2.0, 3.0, 4.0, 5.0, 6.0].map(f16::from_f32));
+    sandbox.save("large.npy", "<f4", &[3], &[1.0f32, 7e4, 1.0]);
+    let run = |arguments: &str| {
+        sandbox.run(&format!("gemm half.npy {arguments} -o out.npy {}", flag(device)))
+    };
+    run("b.npy --dtype float16").succeeds();
+    assert_eq!(sandbox.load("out.npy"), (vec![2, 1], [321.0, 654.0].map(f16::from_f32).to_vec()));
+    run("b.npy --dtype bf16").succeeds();
+    assert_eq!(sandbox.load("out.npy"), (vec![2, 1], vec![320.0f32, 656.0]));
+    run("large.npy --dtype float16").fails(1, &["large.npy", "index 1", "overflows float16"]);
+    Ok(())
+}
+
 /// The element of `shape` that a broadcast to the batch `index` picks, counted in matrices.
 fn picked(shape: &[usize], index: &[usize]) -> usize {
     let index = &index[index.len() - shape.len()..];
@@ -103,6 +119,7 @@ pub fn add(suite: &mut Suite) {
     suite.on_devices("gemm_multiplies_files", multiplies_files);
     suite.on_devices("gemm_follows_numpys_matmul", follows_matmul);
     suite.on_devices("gemm_scales_and_adds", scales_and_adds);
+    suite.on_devices("gemm_works_in_16_bits", works_in_16_bits);
 
     suite.test("gemm_refuses_wrong_shapes_and_usage", &[], || {
         let sandbox = with_matrices();

@@ -9,7 +9,8 @@ use crate::{Activation, Float};
 /// The rest of a layer, fused into a product: C = activation(α·op(A)·op(B) + β·C + bias +
 /// residual).
 ///
-/// Each part is optional. See [`Gemm::run_with`](crate::Gemm::run_with).
+/// Each part is optional. See [`Gemm::run_with`](crate::Gemm::run_with), and
+/// [`Gemm::gated`](crate::Gemm::gated) for what the parts mean there.
 #[derive(Clone, Copy, Debug)]
 #[must_use]
 #[doc(alias = "fused", alias = "addmm", alias = "linear")]
@@ -17,6 +18,7 @@ pub struct Epilogue<'a, T: Float> {
     pub(super) bias: Option<View<'a, T>>,
     pub(super) residual: Option<View<'a, T>>,
     pub(super) activation: Option<Activation>,
+    pub(super) rms_norm: Option<(View<'a, T>, f32)>,
 }
 
 impl<T: Float> Default for Epilogue<'_, T> {
@@ -28,10 +30,10 @@ impl<T: Float> Default for Epilogue<'_, T> {
 impl<'a, T: Float> Epilogue<'a, T> {
     /// An epilogue that changes nothing.
     pub fn new() -> Self {
-        Self { bias: None, residual: None, activation: None }
+        Self { bias: None, residual: None, activation: None, rms_norm: None }
     }
 
-    /// Adds `bias`, which has exactly n elements, to each row of each batch.
+    /// Adds `bias`, which has an element for each column of op(B), to each row of each batch.
     pub fn bias(mut self, bias: impl Into<View<'a, T>>) -> Self {
         self.bias = Some(bias.into());
         self
@@ -50,16 +52,30 @@ impl<'a, T: Float> Epilogue<'a, T> {
         self
     }
 
+    /// Replaces each row x of op(A) with x / √(mean(x²) + `epsilon`) · `weight` before the product.
+    /// `weight` has exactly k elements, and A itself does not change.
+    #[doc(alias = "RMSNorm", alias = "pre-norm")]
+    pub fn rms_norm(mut self, weight: impl Into<View<'a, T>>, epsilon: f32) -> Self {
+        self.rms_norm = Some((weight.into(), epsilon));
+        self
+    }
+
     pub(super) fn check(&self, problem: &Problem) -> Result<()> {
-        let (n, extent) = (problem.b.rows, problem.c_extent());
-        let message = match (self.bias.map(|bias| bias.len()), self.residual.map(|all| all.len())) {
-            (Some(len), _) if len != n => {
-                format!("the bias has {len} elements, but C has {n} columns")
+        let (columns, k, extent) = (problem.ungated().b.rows, problem.k, problem.c_extent());
+        let message = match (self.bias, self.residual, self.rms_norm) {
+            (Some(bias), ..) if bias.len() != columns => {
+                let owner = if problem.is_gated() { "the gated op(B)" } else { "C" };
+                format!("the bias has {} elements, but {owner} has {columns} columns", bias.len())
             }
-            (_, Some(len)) if len < extent => {
-                format!(
-                    "the residual needs {extent} elements, as C does, and its buffer holds {len}"
-                )
+            (_, Some(residual), _) if residual.len() < extent => format!(
+                "the residual needs {extent} elements, as C does, and its buffer holds {}",
+                residual.len()
+            ),
+            (.., Some((weight, _))) if weight.len() != k => {
+                format!("the norm's weight has {} elements, but k is {k}", weight.len())
+            }
+            (.., Some((_, epsilon))) if !(0.0..f32::INFINITY).contains(&epsilon) => {
+                format!("the norm's epsilon is {epsilon}, but has to be finite and not negative")
             }
             _ => return Ok(()),
         };

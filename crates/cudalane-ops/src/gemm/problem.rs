@@ -26,7 +26,7 @@ impl Operand {
         self.k_stride == 1
     }
 
-    /// Whether the strides allow 16-byte loads.
+    /// Whether the strides allow loads of four elements.
     pub fn is_aligned(&self) -> bool {
         self.row_stride.max(self.k_stride).is_multiple_of(4)
     }
@@ -54,14 +54,20 @@ pub(super) struct Problem {
     pub activation: u32,
     /// Whether this is the transpose of the caller's product, from [`Problem::oriented`].
     pub swapped: u32,
+    /// Whether B has twice `b.rows` rows: the gate's, and then the value's.
+    pub gated: u32,
+    /// Otherwise C has the type of the inputs.
+    pub c_is_f32: u32,
 }
 
 impl Problem {
     #[rustfmt::skip]
     pub(super) const TWIN: Twin = twin!(Problem {
-        a, b, k, batches, c_row_stride, c_batch_stride, alpha, beta, activation, swapped,
+        a, b, k, batches, c_row_stride, c_batch_stride, alpha, beta, activation, swapped, gated,
+        c_is_f32,
     });
 
+    /// It is gated if B is wider than C.
     pub fn new(
         [a, b, c]: [Layout; 3],
         alpha: f32,
@@ -76,7 +82,7 @@ impl Problem {
         };
         Self {
             a: operand(a.rows, a.row_stride, a.column_stride, a.batch_stride),
-            b: operand(b.columns, b.column_stride, b.row_stride, b.batch_stride),
+            b: operand(c.columns, b.column_stride, b.row_stride, b.batch_stride),
             k,
             batches: c.batches,
             c_row_stride: c.row_stride,
@@ -86,6 +92,34 @@ impl Problem {
             beta,
             activation: Activation::number(activation),
             swapped: 0,
+            gated: u32::from(b.columns > c.columns),
+            c_is_f32: 0,
+        }
+    }
+
+    pub fn is_gated(&self) -> bool {
+        self.gated != 0
+    }
+
+    pub fn c_is_f32(&self) -> bool {
+        self.c_is_f32 != 0
+    }
+
+    /// The product with all of B. Its strides for C suit it only if this is not gated.
+    pub fn ungated(&self) -> Self {
+        Self { b: Operand { rows: self.b.rows << self.gated, ..self.b }, gated: 0, ..*self }
+    }
+
+    /// α·op(A)·op(B) with all of B, into a dense f32 C.
+    pub fn to_workspace(self) -> Self {
+        let whole = self.ungated();
+        Self {
+            c_row_stride: whole.b.rows,
+            c_batch_stride: whole.a.rows * whole.b.rows,
+            beta: 0.0,
+            activation: Activation::number(None),
+            c_is_f32: 1,
+            ..whole
         }
     }
 
@@ -114,12 +148,12 @@ impl Problem {
 
     /// The number of elements in A and B.
     pub fn inputs(&self) -> usize {
-        let rows = |operand| self.matrices(operand) * operand.rows;
-        (rows(&self.a) + rows(&self.b)).saturating_mul(self.k)
+        let rows = |operand: &Operand| self.matrices(operand) * operand.rows;
+        (rows(&self.a) + rows(&self.ungated().b)).saturating_mul(self.k)
     }
 
     /// Cuts a C of more than one element in two. Also returns where the second half starts in A, B,
-    /// C and the bias.
+    /// C and the bias. Only the gate's rows of a gated B are counted.
     pub fn halves(&self) -> (Self, Self, [usize; 4]) {
         // Cutting between batches repeats no work, so it comes first unless the matrices are large.
         const ROWS_PER_BATCH: usize = 256;

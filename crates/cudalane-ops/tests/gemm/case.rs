@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use cudalane::{Buffer, Stream};
-use cudalane_ops::{Activation, Epilogue, Gemm, probe};
+use cudalane_ops::{Activation, Epilogue, Float, Gemm, bf16, f16, probe};
 use rayon::prelude::*;
 use testkit::{Context, Rng, anyhow, ensure, gaussian, relative_error};
 
@@ -11,6 +11,11 @@ use crate::common::Target;
 
 /// Fills all memory that must not be read or written, and C where β is 0.
 pub const POISON: f32 = f32::from_bits(0x7fc0_dead);
+/// The same in either 16-bit type.
+const HALF_POISON: u16 = 0x7fed;
+const UNIT: f64 = 1.0 / (1 << 24) as f64;
+/// Of the norm.
+const EPSILON: f32 = 0.125;
 /// Past this many multiply-adds, only a spread of elements is compared with the reference.
 const MOST_CHECKED: usize = 40_000_000;
 
@@ -23,6 +28,45 @@ fn bias_at(column: usize) -> f32 {
 
 fn residual_at(index: usize) -> f32 {
     (index % 41) as f32 / 8.0 - 2.5
+}
+
+fn weight_at(k: usize) -> f32 {
+    (k % 13) as f32 / 8.0 - 0.5
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Type {
+    F32,
+    Bf16,
+    F16,
+}
+
+impl Type {
+    pub fn round(self, x: f32) -> f32 {
+        match self {
+            Self::F32 => x,
+            Self::Bf16 => bf16::from_f32(x).into(),
+            Self::F16 => f16::from_f32(x).into(),
+        }
+    }
+
+    /// The most that rounding an f32 to this type moves a value of this `magnitude`.
+    pub fn rounding(self, magnitude: f64) -> f64 {
+        match self {
+            Self::F32 => 0.0,
+            Self::Bf16 => magnitude / 256.0,
+            Self::F16 => (magnitude / 2048.0).max(UNIT / 2.0),
+        }
+    }
+}
+
+fn narrow<T: Float>(x: f32) -> T {
+    let is_poison = size_of::<T>() == 2 && x.to_bits() == POISON.to_bits();
+    if is_poison { bytemuck::cast(HALF_POISON) } else { T::narrow(x) }
+}
+
+fn widen<T: Float>(x: T) -> f32 {
+    if bytemuck::bytes_of(&x) == HALF_POISON.to_ne_bytes() { POISON } else { x.widen() }
 }
 
 /// The documented formulas.
@@ -62,6 +106,10 @@ pub struct Case {
     pub activation: Option<Activation>,
     /// Whether B goes through `Gemm::prepare`.
     pub prepared: bool,
+    pub element: Type,
+    pub to_f32: bool,
+    pub gated: bool,
+    pub norm: bool,
 }
 
 /// The rows of op(A) and the columns of op(B), each dense as `[batch][row][k]`.
@@ -105,9 +153,10 @@ impl Placement {
     }
 
     /// The buffer ends at the last element, so that memcheck sees any overrun.
-    fn upload(&self, stream: &Stream, values: &[f32]) -> cudalane::Result<Buffer<f32>> {
-        let mut memory = vec![POISON; self.addresses().max().map_or(self.offset, |last| last + 1)];
-        self.addresses().zip(values).for_each(|(address, &value)| memory[address] = value);
+    fn upload<T: Float>(&self, stream: &Stream, values: &[f32]) -> cudalane::Result<Buffer<T>> {
+        let mut memory =
+            vec![narrow(POISON); self.addresses().max().map_or(self.offset, |last| last + 1)];
+        self.addresses().zip(values).for_each(|(address, &value)| memory[address] = narrow(value));
         stream.upload(&memory)
     }
 }
@@ -126,6 +175,10 @@ impl Case {
             residual: false,
             activation: None,
             prepared: false,
+            element: Type::F32,
+            to_f32: false,
+            gated: false,
+            norm: false,
         }
     }
 
@@ -157,8 +210,19 @@ impl Case {
     }
 
     pub fn gaussian(&self, rng: &mut Rng) -> Inputs {
-        let [m, n, k, batches] = self.shape;
-        Inputs { a: gaussian(rng, batches * m * k), b: gaussian(rng, batches * n * k) }
+        let [m, _, k, batches] = self.shape;
+        let [a, b] = [m, self.b_rows()].map(|rows| {
+            gaussian(rng, batches * rows * k).into_iter().map(|x| self.element.round(x)).collect()
+        });
+        Inputs { a, b }
+    }
+
+    fn b_rows(&self) -> usize {
+        self.shape[1] << u8::from(self.gated)
+    }
+
+    pub fn output_type(&self) -> Type {
+        if self.to_f32 { Type::F32 } else { self.element }
     }
 
     fn placements(&self) -> [Placement; 3] {
@@ -166,7 +230,7 @@ impl Case {
         let [transpose_a, transpose_b] = self.transposes;
         let operands = [
             (0, m, k, transpose_a, self.batching == Batching::SharedA),
-            (1, n, k, !transpose_b, self.batching == Batching::SharedB),
+            (1, self.b_rows(), k, !transpose_b, self.batching == Batching::SharedB),
             (2, m, n, false, false),
         ];
         operands.map(|(which, rows, length, transposed, shared)| {
@@ -186,10 +250,15 @@ impl Case {
     /// outside C changes. Then does the same with each tensor-core kernel that could have served,
     /// and returns the planner's own product with the largest error of them all.
     pub fn check(&self, target: &Target, inputs: &Inputs) -> anyhow::Result<Product> {
-        self.check_kernels(target, inputs).with_context(|| format!("{self:?}"))
+        let checked = match self.element {
+            Type::F32 => self.check_kernels::<f32>(target, inputs),
+            Type::Bf16 => self.check_kernels::<bf16>(target, inputs),
+            Type::F16 => self.check_kernels::<f16>(target, inputs),
+        };
+        checked.with_context(|| format!("{self:?}"))
     }
 
-    fn check_kernels(&self, target: &Target, inputs: &Inputs) -> anyhow::Result<Product> {
+    fn check_kernels<T: Float>(&self, target: &Target, inputs: &Inputs) -> anyhow::Result<Product> {
         let [m, n, _, batches] = self.shape;
         let old = match self.beta {
             0.0 => vec![POISON; batches * m * n],
@@ -200,14 +269,18 @@ impl Case {
             [in_a.upload(&target.stream, &inputs.a)?, in_b.upload(&target.stream, &inputs.b)?];
         let reference = self.reference(inputs, &old);
         let run = || {
-            let values = self.run(target, &operands, &old)?;
+            let values = self.run::<T>(target, &operands, &old)?;
             anyhow::Ok(Product { error: self.compare(&reference, &values)?, values })
         };
 
         let (chosen, weighed) = probe::weighed(run);
         let (mut product, mut kernels) = (chosen?, BTreeMap::<_, Vec<_>>::new());
-        for plan in weighed.iter().filter(|plan| plan.name.contains("x3-")) {
-            kernels.entry(plan.name.split(' ').next()).or_default().push(&plan.name);
+        for name in weighed.iter().map(|plan| &plan.name) {
+            if name.contains("hopper") || name.contains("ampere") {
+                let kind =
+                    (name.split(' ').next(), name.contains("paired"), name.contains("clustered"));
+                kernels.entry(kind).or_default().push(name);
+            }
         }
         // One of each kernel's plans is drawn, by the case's own numbers.
         let draw: usize = self.shape.iter().chain(&self.gaps).chain(&self.offsets).sum();
@@ -218,17 +291,18 @@ impl Case {
         Ok(product)
     }
 
-    fn run(
+    fn run<T: Float>(
         &self,
         target: &Target,
-        [a, b]: &[Buffer<f32>; 2],
+        [a, b]: &[Buffer<T>; 2],
         old: &[f32],
     ) -> anyhow::Result<Vec<f32>> {
         let stream = &target.stream;
         let [m, n, k, batches] = self.shape;
         let [in_a, in_b, in_c] = self.placements();
-        let mut c = in_c.upload(stream, old)?;
-        let bias = stream.upload(&(0..n).map(bias_at).collect::<Vec<_>>())?;
+        let bias =
+            stream.upload(&(0..self.b_rows()).map(bias_at).map(T::narrow).collect::<Vec<_>>())?;
+        let weight = stream.upload(&(0..k).map(weight_at).map(T::narrow).collect::<Vec<_>>())?;
         let residual = (0..old.len()).map(residual_at);
         let residual = self.residual.then(|| in_c.upload(stream, &residual.collect::<Vec<_>>()));
         let (residual, mut epilogue) = (residual.transpose()?, Epilogue::new());
@@ -241,7 +315,11 @@ impl Case {
         if let Some(activation) = self.activation {
             epilogue = epilogue.activation(activation);
         }
+        if self.norm {
+            epilogue = epilogue.rms_norm(&weight, EPSILON);
+        }
         let gemm = Gemm::new(m, n, k)
+            .gated(self.gated)
             .alpha(self.alpha)
             .beta(self.beta)
             .transpose_a(self.transposes[0])
@@ -251,14 +329,26 @@ impl Case {
             .batch_strides(in_a.stride, in_b.stride, in_c.stride)
             .kernels(target.kernels);
         let (a, b) = (a.slice(in_a.offset..)?, b.slice(in_b.offset..)?);
-        let to = c.slice_mut(in_c.offset..)?;
-        match self.prepared {
-            true => gemm.prepare(stream, b)?.run_with(stream, m, a, epilogue, to)?,
-            false => gemm.run_with(stream, a, b, epilogue, to)?,
-        }
+        let layer = self.prepared.then(|| gemm.prepare(stream, b)).transpose()?;
+        let mut memory: Vec<f32> = if self.to_f32 {
+            let mut c = in_c.upload(stream, old)?;
+            let to = c.slice_mut(in_c.offset..)?;
+            match layer {
+                Some(layer) => layer.run_to_f32_with(stream, m, a, epilogue, to)?,
+                None => gemm.run_to_f32_with(stream, a, b, epilogue, to)?,
+            }
+            stream.download(&c)?
+        } else {
+            let mut c = in_c.upload(stream, old)?;
+            let to = c.slice_mut(in_c.offset..)?;
+            match layer {
+                Some(layer) => layer.run_with(stream, m, a, epilogue, to)?,
+                None => gemm.run_with(stream, a, b, epilogue, to)?,
+            }
+            stream.download(&c)?.into_iter().map(widen).collect()
+        };
 
         let is_poison = |value: &f32| value.to_bits() == POISON.to_bits();
-        let mut memory = stream.download(&c)?;
         let values: Vec<f32> = in_c
             .addresses()
             .map(|address| std::mem::replace(&mut memory[address], POISON))
@@ -269,34 +359,54 @@ impl Case {
     }
 
     fn reference(&self, inputs: &Inputs, old: &[f32]) -> Vec<Expected> {
-        const UNIT: f64 = 1.0 / (1 << 24) as f64;
         let [m, n, k, _] = self.shape;
         let range = |batch: usize, shared: Batching, rows: usize, row: usize| {
             let start = (if self.batching == shared { 0 } else { batch * rows } + row) * k;
             start..start + k
         };
+        let slack = (k + 16) as f64 * UNIT * if self.element == Type::F32 { 1.0 } else { 2.0 };
+        // α·op(A)·op(B) + bias, and its bound.
+        let affine = |batch: usize, row: usize, column: usize| {
+            let a = &inputs.a[range(batch, Batching::SharedA, m, row)];
+            let b = &inputs.b[range(batch, Batching::SharedB, self.b_rows(), column)];
+            let squares = || a.iter().map(|&a| f64::from(a).powi(2)).sum::<f64>();
+            let root = self.norm.then(|| (squares() / k as f64 + f64::from(EPSILON)).sqrt());
+            let (mut sum, mut bound) = (0.0, 0.0);
+            for (at, (&a, &b)) in a.iter().zip(b).enumerate() {
+                let (mut a, b) = (f64::from(a), f64::from(b));
+                if let Some(root) = root {
+                    a *= f64::from(weight_at(at)) / root;
+                    bound += (self.element.rounding(a.abs()) + slack * a.abs()) * b.abs();
+                }
+                sum += a * b;
+                bound += slack * (a * b).abs();
+            }
+            let (alpha, bias) =
+                (f64::from(self.alpha), if self.bias { bias_at(column).into() } else { 0.0f64 });
+            (alpha * sum + bias, alpha.abs() * bound + slack * bias.abs())
+        };
+        let activated = |(value, bound)| match self.activation {
+            None => (value, bound),
+            Some(activation) => (activate(activation, value), STEEPEST * bound),
+        };
         let element = |index: usize| {
             let (batch, row, column) = (index / (m * n), index / n % m, index % n);
-            let a = &inputs.a[range(batch, Batching::SharedA, m, row)];
-            let b = &inputs.b[range(batch, Batching::SharedB, n, column)];
-            let (mut sum, mut magnitude) = (0.0, 0.0);
-            for (&a, &b) in a.iter().zip(b) {
-                let product = f64::from(a) * f64::from(b);
-                sum += product;
-                magnitude += product.abs();
-            }
             let kept = if self.beta == 0.0 { 0.0 } else { f64::from(self.beta * old[index]) };
-            let bias = if self.bias { bias_at(column).into() } else { 0.0 };
-            let residual = if self.residual { residual_at(index).into() } else { 0.0 };
-            let terms: [f64; 3] = [kept, bias, residual];
-            let expected = f64::from(self.alpha) * sum + terms.iter().sum::<f64>();
-            let added: f64 = terms.map(f64::abs).iter().sum();
-            let bound = (k + 16) as f64 * UNIT * (f64::from(self.alpha.abs()) * magnitude + added);
-            match self.activation {
-                None => Expected { index, value: expected, bound },
-                Some(it) => {
-                    Expected { index, value: activate(it, expected), bound: STEEPEST * bound }
-                }
+            let residual: f64 = if self.residual { residual_at(index).into() } else { 0.0 };
+            let added = |(value, bound): (f64, f64)| {
+                (value + kept + residual, bound + slack * (kept.abs() + residual.abs()))
+            };
+            let (value, bound) = if self.gated {
+                let (gate, of_gate) = activated(affine(batch, row, column));
+                let (value, of_value) = affine(batch, row, n + column);
+                added((gate * value, of_gate * (value.abs() + of_value) + gate.abs() * of_value))
+            } else {
+                activated(added(affine(batch, row, column)))
+            };
+            Expected {
+                index,
+                value,
+                bound: bound + self.output_type().rounding(value.abs() + bound),
             }
         };
 

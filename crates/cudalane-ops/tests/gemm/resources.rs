@@ -1,7 +1,7 @@
 //! Workspaces, graphs, and sizes past 32 bits.
 
 use cudalane::{Device, DeviceKind, Profile, Stream};
-use cudalane_ops::{Gemm, Kernels, probe};
+use cudalane_ops::{Float, Gemm, Kernels, probe};
 use testkit::{Outcome, Rng, anyhow, ensure, gaussian};
 
 use crate::case::{Case, POISON};
@@ -102,7 +102,7 @@ pub fn chained_products(target: &Target) -> Outcome {
 }
 
 /// In turn C, A and k pass 2³¹ elements. A's last row differs from the rest, as does B's.
-pub fn past_32_bits(target: &Target) -> Outcome {
+pub fn past_32_bits<T: Float>(target: &Target) -> Outcome {
     let stream = &target.stream;
     let shapes = [
         [46_400, 46_401, 2],
@@ -112,20 +112,20 @@ pub fn past_32_bits(target: &Target) -> Outcome {
         [1, 1, (1 << 31) + 5],
     ];
     for [m, n, k] in shapes {
-        let (mut a, mut b) = (stream.zeros::<f32>(m * k)?, stream.zeros::<f32>(k * n)?);
+        let (mut a, mut b) = (stream.zeros::<T>(m * k)?, stream.zeros::<T>(k * n)?);
         let mut c = stream.zeros(m * n)?;
-        stream.fill(&mut a, 1.0)?;
-        stream.fill(a.slice_mut((m - 1) * k..)?, 2.0)?;
-        stream.fill(b.slice_mut(..n)?, 3.0)?;
-        stream.fill(b.slice_mut((k - 1) * n..)?, 4.0)?;
+        stream.fill(&mut a, T::narrow(1.0))?;
+        stream.fill(a.slice_mut((m - 1) * k..)?, T::narrow(2.0))?;
+        stream.fill(b.slice_mut(..n)?, T::narrow(3.0))?;
+        stream.fill(b.slice_mut((k - 1) * n..)?, T::narrow(4.0))?;
         let mut check = || -> Outcome {
-            stream.fill(&mut c, POISON)?;
+            stream.fill(&mut c, T::narrow(POISON))?;
             Gemm::new(m, n, k).kernels(target.kernels).run(stream, &a, &b, &mut c)?;
             for row in (0..m).step_by(m.div_ceil(37)).chain([m - 1]) {
                 let expected = if row == m - 1 { 14.0 } else { 7.0 };
                 let values = stream.download(c.slice(row * n..(row + 1) * n)?)?;
                 ensure!(
-                    values.iter().all(|&value| value == expected),
+                    values.iter().all(|value| value.widen() == expected),
                     "row {row} of {m} × {n} × {k}"
                 );
             }

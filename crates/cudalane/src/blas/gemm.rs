@@ -64,7 +64,34 @@ impl Blas {
         beta: T::Scalar,
         c: impl Into<ViewMut<'a, T>>,
     ) -> Result<()> {
-        let (a, b, c) = (a.into(), b.into(), c.into());
+        self.strided::<T, T>(stream, product, [alpha, beta], [a.into(), b.into()], c.into())
+    }
+
+    /// Like [`gemm`](Self::gemm), but C is f32 whatever A and B are, so the sums are not rounded.
+    #[allow(clippy::too_many_arguments)]
+    #[doc(alias = "cublasGemmEx", alias = "mixed precision")]
+    pub fn gemm_to_f32<'a, T: Element<Scalar = f32>>(
+        &self,
+        stream: &Stream,
+        product: Product,
+        alpha: f32,
+        a: impl Into<View<'a, T>>,
+        b: impl Into<View<'a, T>>,
+        beta: f32,
+        c: impl Into<ViewMut<'a, f32>>,
+    ) -> Result<()> {
+        self.strided::<T, f32>(stream, product, [alpha, beta], [a.into(), b.into()], c.into())
+    }
+
+    /// `C` is `T`, or the type of its sums.
+    fn strided<T: Element, C: Element>(
+        &self,
+        stream: &Stream,
+        product: Product,
+        [alpha, beta]: [T::Scalar; 2],
+        [a, b]: [View<T>; 2],
+        c: ViewMut<C>,
+    ) -> Result<()> {
         let layouts = product.layouts([a.len(), b.len(), c.len()])?;
         let Sizes { operations: [op_a, op_b], m, n, k, leading: [lda, ldb, ldc], batches } =
             Sizes::new(&product, &layouts)?;
@@ -82,11 +109,11 @@ impl Blas {
                     _ if m == 0 || n == 0 => CUBLAS_STATUS_SUCCESS,
                     1 => api.cublasGemmEx()?(
                         handle, op_b, op_a, n, m, k, alpha, b, data, ldb, a, data, lda,
-                        beta, c, data, ldc, compute, algorithm,
+                        beta, c, C::DATA, ldc, compute, algorithm,
                     ),
                     _ => api.cublasGemmStridedBatchedEx()?(
                         handle, op_b, op_a, n, m, k, alpha, b, data, ldb, step_b as i64,
-                        a, data, lda, step_a as i64, beta, c, data, ldc, step_c as i64,
+                        a, data, lda, step_a as i64, beta, c, C::DATA, ldc, step_c as i64,
                         batches, compute, algorithm,
                     ),
                 };
@@ -164,13 +191,13 @@ impl Blas {
 }
 
 /// One product on the CPU. Half-precision operands are widened first.
-fn multiply<T: Element>(
+fn multiply<T: Element, C: Element>(
     layouts: [Layout; 3],
     alpha: T::Scalar,
     a: &[T],
     b: &[T],
     beta: T::Scalar,
-    c: &mut [T],
+    c: &mut [C],
 ) -> Result<()> {
     if size_of::<T>() == size_of::<T::Scalar>() {
         let (a, b, c) =
@@ -178,24 +205,27 @@ fn multiply<T: Element>(
         multiply_real(layouts, alpha, a, b, beta, c);
         return Ok(());
     }
-    let offsets = |layout: Layout| {
-        let row = move |i| {
-            (0..layout.columns).map(move |j| i * layout.row_stride + j * layout.column_stride)
-        };
-        (0..layout.rows).flat_map(row)
-    };
-    let widen = |layout: Layout, narrow: &[T]| -> Result<Vec<T::Scalar>> {
-        let mut wide = host::zeroed(layout.rows * layout.columns)?;
-        let pairs = wide.iter_mut().zip(offsets(layout));
-        pairs.for_each(|(wide, at)| *wide = T::Scalar::from_double(narrow[at].to_double()));
-        Ok(wide)
-    };
     let dense =
         layouts.map(|layout| Layout { row_stride: layout.columns, column_stride: 1, ..layout });
     let mut wide = widen(layouts[2], c)?;
     multiply_real(dense, alpha, &widen(layouts[0], a)?, &widen(layouts[1], b)?, beta, &mut wide);
-    offsets(layouts[2]).zip(wide).for_each(|(at, wide)| c[at] = T::from_double(wide.to_double()));
+    offsets(layouts[2]).zip(wide).for_each(|(at, wide)| c[at] = C::from_double(wide.to_double()));
     Ok(())
+}
+
+/// Where each element of a matrix lies, row by row.
+fn offsets(layout: Layout) -> impl Iterator<Item = usize> {
+    let row =
+        move |i| (0..layout.columns).map(move |j| i * layout.row_stride + j * layout.column_stride);
+    (0..layout.rows).flat_map(row)
+}
+
+/// A dense copy of a matrix.
+fn widen<T: Element, Wide: Real>(layout: Layout, narrow: &[T]) -> Result<Vec<Wide>> {
+    let mut wide = host::zeroed(layout.rows * layout.columns)?;
+    let pairs = wide.iter_mut().zip(offsets(layout));
+    pairs.for_each(|(wide, at)| *wide = Wide::from_double(narrow[at].to_double()));
+    Ok(wide)
 }
 
 fn multiply_real<T: Real>(layouts: [Layout; 3], alpha: T, a: &[T], b: &[T], beta: T, c: &mut [T]) {

@@ -76,6 +76,18 @@ fn products<T: Number<Scalar: Number>>(device: &Device) -> Outcome {
     Ok(())
 }
 
+/// 2¹² + 1 is more than either 16-bit type can hold.
+fn products_to_f32<T: Number<Scalar = f32>>(device: &Device) -> Outcome {
+    let (stream, blas) = (device.stream()?, Blas::new(device)?);
+    let a = stream.upload(&all::<T>(&[64.0, 1.0, 2.0, 3.0]))?;
+    let mut c = stream.upload(&[0.25f32; 4])?;
+    blas.gemm_to_f32(&stream, Product::new(2, 2, 2).transpose_b(true), 1.0, &a, &a, 2.0, &mut c)?;
+    assert_eq!(stream.download(&c)?, [4097.5, 131.5, 131.5, 13.5]);
+    blas.gemm_to_f32(&stream, Product::new(1, 1, 2).batches(2), -1.0, &a, &a, 0.0, &mut c)?;
+    assert_eq!(stream.download(&c)?, [-4097.0, -13.0, 131.5, 13.5]);
+    Ok(())
+}
+
 fn vectors<T: Number + Real>(device: &Device) -> Outcome {
     let (stream, other, blas) = (device.stream()?, device.stream()?, Blas::new(device)?);
     let (x, mut y) =
@@ -154,11 +166,13 @@ pub fn add(suite: &mut Suite) {
         Ok(())
     });
     type Test = fn(&Device) -> Outcome;
-    let tests: [(&str, Test); 7] = [
+    let tests: [(&str, Test); 9] = [
         ("blas_gemm_f32", products::<f32>),
         ("blas_gemm_f64", products::<f64>),
         ("blas_gemm_f16", products::<f16>),
         ("blas_gemm_bf16", products::<bf16>),
+        ("blas_gemm_f16_to_f32", products_to_f32::<f16>),
+        ("blas_gemm_bf16_to_f32", products_to_f32::<bf16>),
         ("blas_vectors_f32", vectors::<f32>),
         ("blas_vectors_f64", vectors::<f64>),
         ("blas_shapes_are_checked", shapes),

@@ -2,6 +2,7 @@
 
 use std::fmt;
 
+use cudalane_ops::Float;
 use fastrand::Rng;
 use rayon::prelude::*;
 
@@ -28,7 +29,7 @@ impl Data {
         [Self::KernelMatrix, Self::NearIdentity, Self::LogNormal, Self::ScaledK, Self::Softmax];
 
     /// A and B as squares of this `side`, unless they are the `gaussian` values as they are.
-    pub fn matrices(self, side: usize, gaussian: &[Values; 2]) -> Option<[Vec<f32>; 2]> {
+    pub fn matrices<T: Float>(self, side: usize, gaussian: &[Values<T>; 2]) -> Option<[Vec<T>; 2]> {
         if self == Self::Gaussian {
             return None;
         }
@@ -56,7 +57,7 @@ impl Data {
                 row.iter_mut().for_each(|value| *value /= sum);
             });
         }
-        Some(both)
+        Some(both.map(|matrix| matrix.into_par_iter().map(T::narrow).collect()))
     }
 }
 

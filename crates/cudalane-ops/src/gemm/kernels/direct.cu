@@ -1,4 +1,4 @@
-// Portable SGEMM for products too thin or too small for tiles: vectors, dots and tiny matrices.
+// Portable GEMM for products too thin or too small for tiles: vectors, dots and tiny matrices.
 //
 // An item is one row of the "streamed" operand against GROUP rows of the other, the "grouped"
 // one. Its k is dealt out among a power of two of threads, which read straight from global
@@ -17,9 +17,16 @@ __device__ __forceinline__ void load_if(bool wanted, float& value, const float* 
                : "l"(from), "r"(u32{wanted}));
 }
 
+template <typename Half>
+__device__ __forceinline__ void load_if(bool wanted, Half& value, const Half* from) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p ld.global.nc.b16 %0, [%1]; }"
+               : "+h"(value.bits)
+               : "l"(from), "r"(u32{wanted}));
+}
+
 // One operand's rows, and how far apart their results lie in C.
 struct Side {
-  const float* matrix;
+  const Element* matrix;
   Operand operand;
   i64 c_stride;
 };
@@ -29,8 +36,8 @@ template <int GROUP>
 struct Walk {
   static constexpr int BURST = GROUP == 1 ? 16 : 8;
 
-  const float* streamed;
-  const float* grouped[GROUP];
+  const Element* streamed;
+  const Element* grouped[GROUP];
   u32 streamed_step, grouped_step;
   float sums[GROUP];
 
@@ -38,7 +45,7 @@ struct Walk {
   __device__ __forceinline__ void take(int steps) {
 #pragma unroll 1
     for (; steps > 0; steps -= BURST) {
-      float x[BURST] = {}, y[BURST][GROUP] = {};
+      Element x[BURST] = {}, y[BURST][GROUP] = {};
 #pragma unroll
       for (int step = 0; step < BURST; ++step) {
         const bool inside = step < steps;
@@ -53,7 +60,9 @@ struct Walk {
       for (int i = 0; i < GROUP; ++i) {
         grouped[i] += u64{grouped_step} * BURST;
 #pragma unroll
-        for (int step = 0; step < BURST; ++step) sums[i] = fmaf(x[step], y[step][i], sums[i]);
+        for (int step = 0; step < BURST; ++step) {
+          sums[i] = fmaf(widen(x[step]), widen(y[step][i]), sums[i]);
+        }
       }
     }
   }
@@ -83,9 +92,9 @@ __device__ __forceinline__ void add_shares(float (&sums)[GROUP], u32 count, u32 
 }
 
 template <int GROUP>
-__device__ __forceinline__ void multiply_items(const float* a, const float* b, const Output& output,
-                                               const Problem& problem, const SplitK& split,
-                                               bool streams_a) {
+__device__ __forceinline__ void multiply_items(const Element* a, const Element* b,
+                                               const Output& output, const Problem& problem,
+                                               const SplitK& split, bool streams_a) {
   const Side of_a{a, problem.a, problem.c_row_stride}, of_b{b, problem.b, 1};
   const Side streamed = streams_a ? of_a : of_b, grouped = streams_a ? of_b : of_a;
   const bool k_major = streamed.operand.k_stride == 1;
@@ -130,22 +139,25 @@ __device__ __forceinline__ void multiply_items(const float* a, const float* b, c
 // A block's x runs over the sharers if the streamed operand is K-major, and otherwise
 // over items. Its y runs over the other.
 extern "C" __global__ void __launch_bounds__(THREADS)
-    gemm_direct_1(const float* a, const float* b, float* c, const float* bias,
-                  const float* residual, const Problem problem, const SplitK split, u32 streams_a) {
+    gemm_direct_1(const Element* a, const Element* b, float* c, const Element* bias,
+                  const Element* residual, const Problem problem, const SplitK split,
+                  u32 streams_a) {
   multiply_items<1>(a, b, {c + blockIdx.y * split.stride, bias, residual}, problem, split,
                     streams_a);
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS)
-    gemm_direct_2(const float* a, const float* b, float* c, const float* bias,
-                  const float* residual, const Problem problem, const SplitK split, u32 streams_a) {
+    gemm_direct_2(const Element* a, const Element* b, float* c, const Element* bias,
+                  const Element* residual, const Problem problem, const SplitK split,
+                  u32 streams_a) {
   multiply_items<2>(a, b, {c + blockIdx.y * split.stride, bias, residual}, problem, split,
                     streams_a);
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS)
-    gemm_direct_4(const float* a, const float* b, float* c, const float* bias,
-                  const float* residual, const Problem problem, const SplitK split, u32 streams_a) {
+    gemm_direct_4(const Element* a, const Element* b, float* c, const Element* bias,
+                  const Element* residual, const Problem problem, const SplitK split,
+                  u32 streams_a) {
   multiply_items<4>(a, b, {c + blockIdx.y * split.stride, bias, residual}, problem, split,
                     streams_a);
 }

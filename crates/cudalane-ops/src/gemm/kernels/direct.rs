@@ -1,18 +1,27 @@
 //! The ways to spread a product over the threads of `direct.cu`, and their launch.
 
 use std::fmt;
+use std::sync::LazyLock;
 
 use cudalane::{Grid, Result, Value};
 
-use super::{LINE, SECTOR, TWINS, WARP, moving, overlapped, reduce};
+use super::{K_BLOCK, LINE, SECTOR, TWINS, Typed, WARP, moving, overlapped, reduce};
+use crate::float::ElementType;
 use crate::gemm::call::{Call, Resources};
 use crate::gemm::problem::{Operand, Problem};
 use crate::jit::{self, Family, Unit, files};
 use crate::plan::{Costs, SplitK, Target};
 
-pub static UNIT: Unit =
-    Unit::new(Family::Portable, "gemm-direct", files!["direct.cu", "epilogue.cuh", "problem.cuh"])
-        .twins(TWINS);
+pub static UNITS: LazyLock<Typed> = LazyLock::new(|| {
+    Typed::new(
+        Unit::new(
+            Family::Portable,
+            "gemm-direct",
+            files!["direct.cu", "epilogue.cuh", "problem.cuh"],
+        )
+        .twins(TWINS),
+    )
+});
 
 const THREADS: usize = 256;
 
@@ -26,6 +35,7 @@ const BURST: usize = 8;
 
 #[derive(Clone, Copy)]
 pub struct Spread {
+    pub unit: &'static Unit,
     streams_a: bool,
     streamed: Operand,
     grouped: Operand,
@@ -34,7 +44,8 @@ pub struct Spread {
 }
 
 /// The spreads that are worth an estimate.
-pub fn spreads(problem: &Problem) -> impl Iterator<Item = Spread> {
+pub fn spreads(problem: &Problem, element: ElementType) -> impl Iterator<Item = Spread> {
+    let unit = UNITS.of(element);
     let Problem { a, b, k, .. } = *problem;
     let thin = a.rows.min(b.rows) <= 16 || problem.outputs().saturating_mul(k) < 1 << 25;
     [(false, b, a), (true, a, b)]
@@ -43,8 +54,9 @@ pub fn spreads(problem: &Problem) -> impl Iterator<Item = Spread> {
             let both_k_major = streamed.is_k_major() && grouped.is_k_major();
             thin && (streamed.rows >= 16 || grouped.rows <= 32 || both_k_major)
         })
-        .flat_map(|(streams_a, streamed, grouped)| {
+        .flat_map(move |(streams_a, streamed, grouped)| {
             [1, 2, 4, 8, 16, 32, 64, 256].map(|sharers| Spread {
+                unit,
                 streams_a,
                 streamed,
                 grouped,
@@ -106,7 +118,7 @@ impl Spread {
         let blocks = self.blocks(problem);
         let [half, all, twice] =
             [resident / 2, resident, 2 * resident].map(|room| most.min(room / blocks));
-        reduce::splits(problem, [fewest, half, all, twice], resources)
+        reduce::splits(problem, [fewest, half, all, twice], K_BLOCK, resources)
             .filter(move |split| split.k_per_split <= self.sharers * MOST_STEPS)
     }
 
@@ -166,7 +178,7 @@ impl Spread {
 
     pub fn run(&self, call: Call, split: SplitK) -> Result<()> {
         let Call { stream, problem, a, b, c, bias, residual, .. } = call;
-        let kernel = jit::load(stream.device(), &UNIT, self.entry())?;
+        let kernel = jit::load(stream.device(), self.unit, self.entry())?;
         let items = THREADS / self.sharers;
         let threads =
             if self.streamed.is_k_major() { (self.sharers, items) } else { (items, self.sharers) };

@@ -4,11 +4,26 @@
 #include "problem.cuh"
 
 // The bias has an element for each column, and the residual is laid out as C is. Either may be
-// null.
+// null. `c` points to Elements instead, unless they are floats or the problem says that C is f32.
 struct Output {
   float* c;
-  const float* bias;
-  const float* residual;
+  const Element* bias;
+  const Element* residual;
+
+  __device__ static bool is_narrow(const Problem& problem) { return IS_HALF && !problem.c_is_f32; }
+  __device__ Element* narrow_c() const { return reinterpret_cast<Element*>(c); }
+
+  __device__ __forceinline__ float load(const Problem& problem, i64 offset) const {
+    return is_narrow(problem) ? widen(narrow_c()[offset]) : c[offset];
+  }
+
+  __device__ __forceinline__ void store(const Problem& problem, i64 offset, float value) const {
+    if (is_narrow(problem)) {
+      narrow_c()[offset] = narrow<Element>(value);
+    } else {
+      c[offset] = value;
+    }
+  }
 
   // Whether there is more to do than alpha and beta.
   __device__ bool is_fused(const Problem& problem) const {
@@ -18,10 +33,11 @@ struct Output {
   // Finishes the element at `offset`, which lies in `column`. A zero beta never reads C.
   __device__ __forceinline__ void write(const Problem& problem, i64 offset, i64 column, float sum,
                                         float beta) const {
-    float value = beta == 0.0f ? problem.alpha * sum : fmaf(problem.alpha, sum, beta * c[offset]);
-    if (bias != nullptr) value += bias[column];
-    if (residual != nullptr) value += residual[offset];
-    c[offset] = activate(problem.activation, value);
+    float value =
+        beta == 0.0f ? problem.alpha * sum : fmaf(problem.alpha, sum, beta * load(problem, offset));
+    if (bias != nullptr) value += widen(bias[column]);
+    if (residual != nullptr) value += widen(residual[offset]);
+    store(problem, offset, activate(problem.activation, value));
   }
 
   // Finishes the sums that lie `inside` C, which come first, at elements `step` apart. `column`
@@ -33,7 +49,7 @@ struct Output {
     if (problem.beta == 0.0f && !is_fused(problem)) {
 #pragma unroll
       for (int i = 0; i < COUNT; ++i) {
-        if (inside(i)) c[offset + i * step] = problem.alpha * sums[i];
+        if (inside(i)) store(problem, offset + i * step, problem.alpha * sums[i]);
       }
       return;
     }

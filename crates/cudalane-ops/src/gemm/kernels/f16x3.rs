@@ -32,7 +32,7 @@ pub fn units() -> impl Iterator<Item = &'static Unit> {
 pub fn prepare(
     stream: &Stream,
     problem: &Problem,
-    b: View<f32>,
+    b: View<u8>,
     target: &Target,
 ) -> Result<Option<Buffer<u8>>> {
     let Some(tile) = TILES.iter().find(|tile| tile.serves(problem, target)) else {

@@ -69,7 +69,7 @@ pub unsafe fn run(
     stream: &Stream,
     (family, target): (Family, &Target),
     problem: &Problem,
-    [a, b]: [View<f32>; 2],
+    [a, b]: [View<u8>; 2],
     to: Outputs,
 ) -> Result<()> {
     let a_panels = to.a.as_ref().map_or(0, |_| panels(problem, &problem.a));

@@ -9,7 +9,7 @@
 constexpr int THREADS = 256;
 
 extern "C" __global__ void __launch_bounds__(THREADS)
-    gemm_reduce(const float* partials, float* c, const float* bias, const float* residual,
+    gemm_reduce(const float* partials, float* c, const Element* bias, const Element* residual,
                 const Problem problem, u32 splits) {
   __shared__ float shares[THREADS];
 

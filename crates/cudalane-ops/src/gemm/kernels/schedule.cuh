@@ -34,7 +34,7 @@ struct Schedule {
 
   __device__ Corner tile() const {
     const u32 per_batch = down() * across();
-    const TilePosition position = banded_tile<BAND_ROWS>(index % per_batch, down(), across());
+    const TilePosition position = banded_tile(BAND_ROWS, index % per_batch, down(), across());
     return {index / per_batch, u32(position.row) * ROWS, u32(position.column) * COLUMNS};
   }
 

@@ -82,7 +82,7 @@ impl Tile {
             true => [fewest, filling(1) / 2, filling(1), filling(2), filling(3)],
             false => [fewest; 5],
         };
-        reduce::splits(problem, wanted, resources)
+        reduce::splits(problem, wanted, K_BLOCK, resources)
             .filter(|split| split.k_per_split <= LONGEST_SPLIT)
     }
 

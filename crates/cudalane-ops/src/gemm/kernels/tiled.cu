@@ -1,4 +1,4 @@
-// Portable SGEMM in f32 multiply-adds.
+// Portable GEMM in f32 multiply-adds.
 //
 // A block computes a tile of TILE_ROWS x TILE_COLUMNS, and each thread THREAD_ROWS x THREAD_COLUMNS
 // of a tile, in squares of 4 x 4 spread evenly over it. The operands pass through registers into
@@ -21,8 +21,10 @@ constexpr int PANE_ROWS = WARP / LANES_ACROSS * QUAD;
 constexpr int PANES_ACROSS = THREAD_COLUMNS / QUAD;
 constexpr int PANES = THREAD_ROWS / QUAD * PANES_ACROSS;
 constexpr int BAND_ROWS = 16;
-// Rounding error grows with the length of a running sum, so longer ones go through C in runs.
-constexpr int LONGEST_RUN = 4608;
+// Rounding error grows with the length of a running sum, so longer ones go through C in runs. That
+// would round a 16-bit C twice, so there the host keeps each split to one run.
+constexpr int LONGEST_HALF_RUN = 1 << 17;
+constexpr int LONGEST_RUN = IS_HALF ? LONGEST_HALF_RUN : 4608;
 
 using LoaderA = Loader<TILE_ROWS, TILE_K, THREADS>;
 using LoaderB = Loader<TILE_COLUMNS, TILE_K, THREADS>;
@@ -157,7 +159,7 @@ __device__ __forceinline__ void write_pane(const float* staged, const Output& ou
   const int own_rows = lane % PANE_COLUMNS < columns ? rows - lane / PANE_COLUMNS : 0;
   const i64 step = ROWS_AT_ONCE * problem.c_row_stride;
   offset += lane / PANE_COLUMNS * problem.c_row_stride + lane % PANE_COLUMNS;
-  if (fused) {
+  if (fused || IS_HALF) {
 #pragma unroll 1
     for (int i = 0; i < COUNT && i * ROWS_AT_ONCE < own_rows; ++i) {
       output.write(problem, offset + i * step, column + lane % PANE_COLUMNS,
@@ -183,15 +185,15 @@ __device__ __forceinline__ void write_pane(const float* staged, const Output& ou
 
 // The grid has a column of blocks for each tile.
 extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
-    gemm_tiled(const float* a, const float* b, float* c, const float* bias, const float* residual,
-               const Problem problem, const SplitK split) {
+    gemm_tiled(const Element* a, const Element* b, float* c, const Element* bias,
+               const Element* residual, const Problem problem, const SplitK split) {
   __shared__ Shared shared;
 
   const u32 down = ceil_div<u64>(problem.a.rows, TILE_ROWS);
   const u32 across = ceil_div<u64>(problem.b.rows, TILE_COLUMNS);
   const i64 begin = split.begin(), end = begin + split.length(problem);
   const i64 batch = blockIdx.x / (down * across);
-  const TilePosition tile = banded_tile<BAND_ROWS>(blockIdx.x % (down * across), down, across);
+  const TilePosition tile = banded_tile(BAND_ROWS, blockIdx.x % (down * across), down, across);
   const i64 row = tile.row * TILE_ROWS, column = tile.column * TILE_COLUMNS;
   const int rows = min(problem.a.rows - row, i64{TILE_ROWS});
   const int columns = min(problem.b.rows - column, i64{TILE_COLUMNS});

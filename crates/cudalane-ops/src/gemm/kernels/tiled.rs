@@ -4,14 +4,19 @@ use std::sync::LazyLock;
 
 use cudalane::{Grid, Result, Value};
 
-use super::{TWINS, moving, overlapped, reduce};
+use super::{K_BLOCK, TWINS, moving, overlapped, reduce, typed};
+use crate::float::ElementType;
 use crate::gemm::call::{Call, Resources};
 use crate::gemm::problem::{Operand, Problem};
 use crate::jit::{self, Family, Unit, files};
 use crate::plan::{Costs, SplitK, Target};
 
+/// The kernel sums no more than this at once, and a 16-bit C cannot hold a partial sum.
+const LONGEST_HALF_SPLIT: usize = 1 << 17;
+
 pub struct Tile {
     pub unit: Unit,
+    element: ElementType,
     rows: usize,
     columns: usize,
     k_block: usize,
@@ -20,29 +25,41 @@ pub struct Tile {
     blocks_per_multiprocessor: usize,
 }
 
-pub static TILES: LazyLock<[Tile; 6]> = LazyLock::new(|| {
-    [
-        Tile::new([128, 256, 8], [8, 16], 1),
-        Tile::new([64, 64, 16], [8, 4], 4),
-        Tile::new([32, 128, 16], [8, 4], 4),
-        Tile::new([16, 128, 32], [4, 4], 4),
-        Tile::new([128, 16, 32], [4, 4], 4),
-        Tile::new([32, 32, 16], [4, 4], 10),
-    ]
+/// Only sm_75 has no faster 16-bit kernels, so those types have just the first two tiles.
+static TILES: LazyLock<Vec<Tile>> = LazyLock::new(|| {
+    let all = [
+        ([128, 256, 8], [8, 16], 1),
+        ([64, 64, 16], [8, 4], 4),
+        ([32, 128, 16], [8, 4], 4),
+        ([16, 128, 32], [4, 4], 4),
+        ([128, 16, 32], [4, 4], 4),
+        ([32, 32, 16], [4, 4], 10),
+    ];
+    let of_type = |element| {
+        let count = if element == ElementType::F32 { all.len() } else { 2 };
+        let tile = move |(sizes, sums, blocks)| Tile::new(element, sizes, sums, blocks);
+        all.into_iter().take(count).map(tile)
+    };
+    ElementType::ALL.into_iter().flat_map(of_type).collect()
 });
 
 pub fn units() -> impl Iterator<Item = &'static Unit> {
     TILES.iter().map(|tile| &tile.unit)
 }
 
+pub fn tiles(element: ElementType) -> impl Iterator<Item = &'static Tile> {
+    TILES.iter().filter(move |tile| tile.element == element)
+}
+
 impl Tile {
     fn new(
+        element: ElementType,
         [rows, columns, k_block]: [usize; 3],
         [thread_rows, thread_columns]: [usize; 2],
         blocks_per_multiprocessor: usize,
     ) -> Self {
         let files = files!["tiled.cu", "tiled_input.cuh", "epilogue.cuh", "problem.cuh"];
-        let unit = Unit::new(Family::Portable, "gemm-tiled", files)
+        let unit = typed(Unit::new(Family::Portable, "gemm-tiled", files), element)
             .twins(TWINS)
             .define("TILE_ROWS", rows)
             .define("TILE_COLUMNS", columns)
@@ -50,8 +67,9 @@ impl Tile {
             .define("THREAD_ROWS", thread_rows)
             .define("THREAD_COLUMNS", thread_columns)
             .define("BLOCKS_PER_SM", blocks_per_multiprocessor);
+        let unit = unit.expects("LONGEST_HALF_RUN", LONGEST_HALF_SPLIT);
         let sums = thread_rows * thread_columns;
-        Self { unit, rows, columns, k_block, sums, blocks_per_multiprocessor }
+        Self { unit, element, rows, columns, k_block, sums, blocks_per_multiprocessor }
     }
 
     fn threads(&self) -> usize {
@@ -62,11 +80,15 @@ impl Tile {
         problem.a.rows.div_ceil(self.rows) * problem.b.rows.div_ceil(self.columns) * problem.batches
     }
 
-    /// The whole of k, and the splits that fill the GPU a quarter, half, once or twice.
+    /// As few splits as may be, and the splits that fill the GPU a quarter, half, once or twice.
     pub fn splits(&self, problem: &Problem, resources: Resources) -> impl Iterator<Item = SplitK> {
         let resident = resources.target.multiprocessors * self.blocks_per_multiprocessor;
         let most = 2 * resident / self.count(problem);
-        reduce::splits(problem, [1, most / 8, most / 4, most / 2, most], resources)
+        let longest =
+            if self.element == ElementType::F32 { usize::MAX } else { LONGEST_HALF_SPLIT };
+        let wanted = [problem.k.div_ceil(longest), most / 8, most / 4, most / 2, most];
+        reduce::splits(problem, wanted, K_BLOCK, resources)
+            .filter(move |split| split.k_per_split <= longest)
     }
 
     pub fn estimate(

@@ -1,7 +1,7 @@
 // How tiled.cu moves an operand from global memory, through registers, to shared memory.
 //
-// Threads read quads of four neighbouring floats, along whichever direction is contiguous. Shared
-// memory always holds [k][row], so quads that run along k are transposed as they are
+// Threads read quads of four neighbouring elements, along whichever direction is contiguous. Shared
+// memory always holds floats as [k][row], so quads that run along k are transposed as they are
 // stored. The direction is decided at run time, which lets one kernel serve all four transposes.
 #pragma once
 
@@ -9,9 +9,38 @@
 
 constexpr int QUAD = 4;
 
-__device__ __forceinline__ float load_or_zero(const float* from, bool valid) {
-  return valid ? __ldg(from) : 0.0f;
-}
+// A quad as it is loaded. It is widened only as it is stored, so that nothing waits for the load.
+template <typename T>
+struct Quad {
+  uint2 pairs;
+
+  __device__ void load(const T* from) { pairs = __ldg(reinterpret_cast<const uint2*>(from)); }
+
+  // The first `count`, and then zeros.
+  __device__ void load(const T* from, int count) {
+    const auto at = [&](int i) -> u32 { return i < count ? __ldg(&from[i].bits) : 0; };
+    pairs = {at(0) | at(1) << 16, at(2) | at(3) << 16};
+  }
+
+  __device__ float4 values() const {
+    const float2 low = widen_pair<T>(pairs.x), high = widen_pair<T>(pairs.y);
+    return {low.x, low.y, high.x, high.y};
+  }
+};
+
+template <>
+struct Quad<f32> {
+  float4 all;
+
+  __device__ void load(const float* from) { all = __ldg(reinterpret_cast<const float4*>(from)); }
+
+  __device__ void load(const float* from, int count) {
+    const auto at = [&](int i) { return i < count ? __ldg(from + i) : 0.0f; };
+    all = {at(0), at(1), at(2), at(3)};
+  }
+
+  __device__ float4 values() const { return all; }
+};
 
 // One 16-byte store to shared memory. Written in C++, it is split up to share code with the
 // transposing stores.
@@ -37,15 +66,15 @@ struct Loader {
     return k * ROWS + k / QUAD * (WARP * QUAD / K_BLOCK);
   }
 
-  const float* next;
+  const Element* next;
   i64 quad_step, advance;
   // Quads are whole and aligned while at least this much of k is left.
   int whole_from;
   int k, rows_left, place;
   bool k_major;
-  float4 quads[QUADS];
+  Quad<Element> quads[QUADS];
 
-  __device__ Loader(const float* matrix, const Operand& operand, i64 first_row, i64 first_k) {
+  __device__ Loader(const Element* matrix, const Operand& operand, i64 first_row, i64 first_k) {
     k_major = operand.k_stride == 1;
     const int thread = threadIdx.x;
     const int row = k_major ? thread / (K_BLOCK / QUAD) : thread % (ROWS / QUAD) * QUAD;
@@ -59,7 +88,7 @@ struct Loader {
     advance = operand.k_stride * K_BLOCK;
     const int rows = min(operand.rows - first_row, i64{ROWS});
     rows_left = rows - row;
-    const bool aligned = is_aligned(matrix, sizeof(float4)) && stride % QUAD == 0;
+    const bool aligned = is_aligned(matrix, QUAD * sizeof(Element)) && stride % QUAD == 0;
     whole_from = aligned && rows == ROWS ? K_BLOCK : NEVER;
   }
 
@@ -67,20 +96,14 @@ struct Loader {
   __device__ __forceinline__ void load(int left) {
     if (left >= whole_from) {
 #pragma unroll
-      for (int i = 0; i < QUADS; ++i) {
-        quads[i] = __ldg(reinterpret_cast<const float4*>(next + i * quad_step));
-      }
+      for (int i = 0; i < QUADS; ++i) quads[i].load(next + i * quad_step);
     } else {
       const int along = k_major ? left - k : rows_left;
       const int across = k_major ? rows_left : left - k;
 #pragma unroll
       for (int i = 0; i < QUADS; ++i) {
         const int count = i * (k_major ? ROW_STEP : K_STEP) < across ? along : 0;
-        const float* from = next + i * quad_step;
-        quads[i].x = load_or_zero(from, count > 0);
-        quads[i].y = load_or_zero(from + 1, count > 1);
-        quads[i].z = load_or_zero(from + 2, count > 2);
-        quads[i].w = load_or_zero(from + 3, count > 3);
+        quads[i].load(next + i * quad_step, count);
       }
     }
     next += advance;
@@ -91,15 +114,16 @@ struct Loader {
     if (k_major) {
 #pragma unroll
       for (int i = 0; i < QUADS; ++i) {
-        to[i * ROW_STEP] = quads[i].x;
-        to[i * ROW_STEP + ROWS] = quads[i].y;
-        to[i * ROW_STEP + 2 * ROWS] = quads[i].z;
-        to[i * ROW_STEP + 3 * ROWS] = quads[i].w;
+        const float4 quad = quads[i].values();
+        to[i * ROW_STEP] = quad.x;
+        to[i * ROW_STEP + ROWS] = quad.y;
+        to[i * ROW_STEP + 2 * ROWS] = quad.z;
+        to[i * ROW_STEP + 3 * ROWS] = quad.w;
       }
     } else {
 #pragma unroll
       for (int i = 0; i < QUADS; ++i) {
-        store_quad(to + offset(i * K_STEP), quads[i]);
+        store_quad(to + offset(i * K_STEP), quads[i].values());
       }
     }
   }
