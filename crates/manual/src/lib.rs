@@ -17,6 +17,7 @@ pages! {
     gemm: "docs/gemm.md",
     attention: "docs/attention.md",
     conv: "docs/conv.md",
+    operations: "docs/operations.md",
     ntt: "docs/ntt.md",
     poseidon2: "docs/poseidon2.md",
 }

@@ -9,6 +9,7 @@ mod merkle;
 mod nccl;
 mod ntt;
 mod peers;
+mod rows;
 mod runtime;
 mod samples;
 mod timing;
@@ -47,6 +48,8 @@ const SUITES: &[Suite] = &[
     Suite { name: "merkle", run: merkle::run, default: true },
     Suite { name: "conv", run: conv::run, default: true },
     Suite { name: "conv-shapes", run: conv::run_shapes, default: false },
+    Suite { name: "rows", run: rows::run, default: true },
+    Suite { name: "rows-latency", run: rows::run_latency, default: false },
 ];
 
 #[derive(Args)]

@@ -5,12 +5,12 @@
 //! cargo run --release --example resnet -- model.safetensors cat.jpg
 //! ```
 //!
-//! The network is captured once as a graph, and then replayed. Its pooling is not built in:
-//! `pool.rs` shows how to add an operation of your own.
+//! The network is captured once as a graph, and then replayed.
+
+#![forbid(unsafe_code)]
 
 mod model;
 mod picture;
-mod pool;
 mod tensor;
 
 use std::fs;

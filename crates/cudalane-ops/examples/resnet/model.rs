@@ -2,10 +2,9 @@
 
 use anyhow::Context;
 use cudalane::{Result, Stream};
-use cudalane_ops::{BatchNorm, Conv, ConvWeights, PreparedConv};
+use cudalane_ops::{BatchNorm, Conv, ConvWeights, Pooling, PreparedConv};
 use safetensors::Dtype;
 
-use crate::pool::Pooling;
 use crate::tensor::{Archive, Tensor};
 
 const STAGES: usize = 4;
@@ -25,7 +24,6 @@ pub struct ResNet {
     blocks: Vec<Block>,
     /// The fully connected layer, as a 1 x 1 convolution.
     classifier: PreparedConv<f32>,
-    pooling: Pooling,
 }
 
 struct Loader<'a> {
@@ -89,7 +87,6 @@ impl ResNet {
             stem: loader.layer("conv1", "bn1", 2, true)?,
             blocks,
             classifier: Conv::new(filters.shape()).prepare(stream, weights)?,
-            pooling: Pooling::new(stream.device())?,
         })
     }
 
@@ -105,13 +102,18 @@ impl ResNet {
             }
             .map(|()| y)
         };
-        let mut x = self.pooling.max(stream, &apply(&self.stem, images, None)?)?;
+        let pool = |pooling: Pooling, x: &Tensor| {
+            let mut y = Tensor::zeros(stream, pooling.output_shape(x.shape())?)?;
+            pooling.run(stream, x.shape(), x.view(), y.view_mut()).map(|()| y)
+        };
+        let halve = Pooling::max([3, 3]).stride([2, 2]).padding([1, 1]);
+        let mut x = pool(halve, &apply(&self.stem, images, None)?)?;
         for block in &self.blocks {
             let shortcut =
                 block.shortcut.as_ref().map(|layer| apply(layer, &x, None)).transpose()?;
             let inner = apply(&block.first, &x, None)?;
             x = apply(&block.second, &inner, Some(shortcut.as_ref().unwrap_or(&x)))?;
         }
-        apply(&self.classifier, &self.pooling.mean(stream, &x)?, None)
+        apply(&self.classifier, &pool(Pooling::global_average(), &x)?, None)
     }
 }

@@ -12,73 +12,77 @@ use crate::plan::Target;
 /// How much of a row each thread holds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Holding {
+    /// Single elements, of rows that are not aligned.
+    Elements,
     /// One vector, for the least latency.
-    One,
-    /// Enough to keep memory busy.
-    Several,
-    /// As much as it can, in a cluster.
-    Most,
+    Vector,
+    /// Enough vectors to keep memory busy.
+    Vectors,
+    /// As many vectors as it can, of a row that one block cannot hold.
+    Clustered,
 }
+
+impl Holding {
+    fn chunks(self) -> usize {
+        match self {
+            Self::Elements => 16,
+            Self::Vector => 1,
+            Self::Vectors => HELD,
+            Self::Clustered => 2 * HELD,
+        }
+    }
+}
+
+/// The vectors that a thread holds, unless it is in a cluster or has just one.
+pub(super) const HELD: usize = 4;
+/// A cluster's blocks have about so many threads, or up to twice that once it is at its largest.
+const CLUSTERED_THREADS: usize = 256;
 
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Variant {
     element: ElementType,
-    width: usize,
     holding: Holding,
 }
 
 impl Variant {
     pub fn all() -> impl Iterator<Item = Self> {
-        width::variants(width::vector).flat_map(|(element, width)| {
-            let holdings = [Holding::Several, Holding::Most].into_iter();
-            let holdings = holdings.chain((width > 1).then_some(Holding::One));
-            holdings.map(move |holding| Self { element, width, holding })
-        })
+        let holdings = [Holding::Elements, Holding::Vector, Holding::Vectors, Holding::Clustered];
+        let of = move |element| holdings.map(|holding| Self { element, holding });
+        ElementType::ALL.into_iter().flat_map(of)
     }
 
     /// The variant and the grid for rows that are read `width` elements at a time.
     pub fn choose(shape: Shape, width: usize, target: &Target) -> (Self, Grid) {
         let chunks = shape.columns / width;
-        let holding = |holding| Self { element: target.element, width, holding };
         let is_one_wave = shape.rows * chunks <= target.multiprocessors * tune("T_WAVE", 1024);
-        let several = holding(Holding::Several);
-        let (variant, team) = if width > 1 && chunks <= MOST_THREADS && (is_one_wave || chunks < 4)
-        {
-            (holding(Holding::One), Team::in_block(chunks))
-        } else if chunks > several.held() * tune("T_FROM", 1024) && target.allows(Family::Hopper) {
-            let most = holding(Holding::Most);
-            let threads = chunks.div_ceil(most.held());
-            let blocks = threads.div_ceil(tune("T_AIM", 256)).clamp(2, MOST_BLOCKS);
-            let threads = threads.div_ceil(blocks).next_multiple_of(WARP).min(most.most_threads());
-            (most, Team { threads: threads.max(2 * WARP), blocks })
+        let holding = if width == 1 {
+            Holding::Elements
+        } else if chunks <= HELD || (chunks <= MOST_THREADS && is_one_wave) {
+            Holding::Vector
+        } else if chunks <= HELD * MOST_THREADS || !target.allows(Family::Hopper) {
+            Holding::Vectors
         } else {
-            (several, Team::in_block(chunks.div_ceil(several.held()).max(2)))
+            Holding::Clustered
         };
-        (variant, team.grid(shape.rows, 1))
-    }
-
-    /// The chunks in each thread.
-    fn held(self) -> usize {
-        match (self.holding, self.width) {
-            (Holding::One, _) => 1,
-            (Holding::Several, 1) => 16,
-            (Holding::Several, _) => tune("T_HELD", 4),
-            (Holding::Most, 1) => 32,
-            (Holding::Most, _) => tune("T_MOST", 8),
-        }
-    }
-
-    fn most_threads(self) -> usize {
-        if self.holding == Holding::Most { tune("T_THREADS", 512) } else { MOST_THREADS }
+        let threads = chunks.div_ceil(holding.chunks());
+        let team = if holding == Holding::Clustered {
+            let blocks = threads.div_ceil(CLUSTERED_THREADS).next_power_of_two().min(MOST_BLOCKS);
+            let threads = threads.div_ceil(blocks).next_multiple_of(WARP);
+            Team { threads: threads.min(2 * CLUSTERED_THREADS), blocks }
+        } else {
+            Team::in_block(threads)
+        };
+        (Self { element: target.element, holding }, team.grid(shape.rows, 1))
     }
 
     pub fn unit(self, of_family: impl FnOnce(Family) -> Unit) -> Unit {
-        let is_clustered = self.holding == Holding::Most;
-        team::unit(is_clustered, |family| {
-            let unit = of_family(family).element(self.element).define("WIDTH", self.width);
-            unit.define("HELD", self.held())
-                .define("MOST_THREADS", self.most_threads())
-                .define("LEAST_BLOCKS", if is_clustered { tune("T_BLOCKS", 2) } else { 1 })
+        let Self { element, holding } = self;
+        let width = if holding == Holding::Elements { 1 } else { width::vector(element) };
+        team::unit(holding == Holding::Clustered, |family| {
+            of_family(family)
+                .element(element)
+                .define("WIDTH", width)
+                .define("HELD", holding.chunks())
         })
     }
 }

@@ -13,7 +13,9 @@ pub(super) const PIECE: usize = 1 << 10;
 
 /// Whether a call takes the CPU's branch. Its longest array has `len` elements.
 pub(super) fn takes<T>(stream: &Stream, len: usize) -> bool {
-    stream.device().kind() == DeviceKind::Cpu || dry_run::is_hopeless::<T>(stream, len)
+    // A block may cover as few as 64 elements, so grids reach their limit sooner than a product's.
+    stream.device().kind() == DeviceKind::Cpu
+        || dry_run::is_hopeless::<T>(stream, len.saturating_mul(8))
 }
 
 /// The rows of a checked matrix that is not empty.

@@ -19,6 +19,8 @@ pub(crate) mod sample;
 mod shape;
 pub(crate) mod softmax;
 mod team;
+#[cfg(test)]
+mod tests;
 mod width;
 
 pub use elementwise::{Binary, Convert, Function, Unary};
@@ -36,6 +38,7 @@ macro_rules! sources {
         $crate::jit::files![
             $($own,)+
             "../kernels/chunk.cuh",
+            "../kernels/cut.cuh",
             "../kernels/held_row.cuh",
             "../kernels/numbers.cuh",
             "../kernels/summary.cuh",

@@ -7,7 +7,8 @@ use crate::jit::{Family, Twin, Unit, twin};
 
 pub(super) const WARP: usize = 32;
 /// The threads in a block of several rows.
-pub(super) const BLOCK: usize = 256;
+const BLOCK: usize = 128;
+const TILE_THREADS: usize = 256;
 pub(super) const MOST_THREADS: usize = 1024;
 /// The largest cluster that every Hopper GPU can run.
 pub(super) const MOST_BLOCKS: usize = 8;
@@ -68,8 +69,8 @@ impl Tiling {
     /// For threads that each take `batch` of a row's `chunks`.
     pub fn new(rows: usize, chunks: usize, batch: usize) -> (Self, Grid) {
         // Neighbouring threads take neighbouring chunks, so that short rows still fill sectors.
-        let lanes = chunks.div_ceil(batch).max(chunks.min(2)).min(BLOCK).next_power_of_two();
-        let (across, down) = (chunks.div_ceil(lanes * batch), BLOCK / lanes);
+        let lanes = chunks.div_ceil(batch).max(chunks.min(2)).min(TILE_THREADS).next_power_of_two();
+        let (across, down) = (chunks.div_ceil(lanes * batch), TILE_THREADS / lanes);
         let grid = Grid::new(rows.div_ceil(down) * across, (lanes, down));
         (Self { rows, chunks, across }, grid.overlap_previous(true))
     }

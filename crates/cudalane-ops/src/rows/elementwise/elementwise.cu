@@ -8,6 +8,9 @@
 
 using Piece = Chunk<ELEMENT, WIDTH>;
 
+// The elements of a thread.
+constexpr int COUNT = BATCH * WIDTH;
+
 enum Operator : u32 { ADD, SUBTRACT, MULTIPLY, DIVIDE, MAX, MIN };
 
 // Strides are in chunks.
@@ -18,22 +21,27 @@ struct Problem {
   Operator combination;
 };
 
-// Calls `then` with the operator, as a function of two floats.
 template <typename F>
-__device__ __forceinline__ void with_operator(Operator combination, F then) {
+__device__ __forceinline__ void zip(float (&a)[COUNT], const Piece (&b)[BATCH], F combine) {
+#pragma unroll
+  for (int i = 0; i < COUNT; ++i) a[i] = combine(a[i], b[i / WIDTH][i % WIDTH]);
+}
+
+__device__ __forceinline__ void apply(Operator combination, float (&values)[COUNT],
+                                      const Piece (&of_b)[BATCH]) {
   switch (combination) {
     case ADD:
-      return then([](float a, float b) { return a + b; });
+      return zip(values, of_b, [](float a, float b) { return a + b; });
     case SUBTRACT:
-      return then([](float a, float b) { return a - b; });
+      return zip(values, of_b, [](float a, float b) { return a - b; });
     case MULTIPLY:
-      return then([](float a, float b) { return a * b; });
+      return zip(values, of_b, [](float a, float b) { return a * b; });
     case DIVIDE:
-      return then([](float a, float b) { return a / b; });
+      return zip(values, of_b, [](float a, float b) { return a / b; });
     case MAX:
-      return then([](float a, float b) { return larger(a, b); });
+      return zip(values, of_b, [](float a, float b) { return larger(a, b); });
     case MIN:
-      return then([](float a, float b) { return smaller(a, b); });
+      return zip(values, of_b, [](float a, float b) { return smaller(a, b); });
   }
 }
 
@@ -41,7 +49,6 @@ __device__ __forceinline__ void with_operator(Operator combination, F then) {
 extern "C" __global__ void __launch_bounds__(256)
     elementwise(const Piece* a, const Piece* b, Piece* out, const Tiling tiling,
                 const Problem problem) {
-  constexpr int COUNT = BATCH * WIDTH;
   allow_next_kernel();
   const Tile tile(tiling);
   wait_for_previous_kernel();
@@ -54,16 +61,8 @@ extern "C" __global__ void __launch_bounds__(256)
   for (int i = 0; i < COUNT; ++i) {
     values[i] = fmaf(problem.scale, of_a[i / WIDTH][i % WIDTH], problem.offset);
   }
-  with_function(problem.function, [&](auto function) {
-#pragma unroll
-    for (int i = 0; i < COUNT; ++i) values[i] = function(values[i]);
-  });
-  if (b) {
-    with_operator(problem.combination, [&](auto combine) {
-#pragma unroll
-      for (int i = 0; i < COUNT; ++i) values[i] = combine(values[i], of_b[i / WIDTH][i % WIDTH]);
-    });
-  }
+  apply(problem.function, values);
+  if (b) apply(problem.combination, values, of_b);
   tile.store(tile.start(out, problem.out_stride), [&](int chunk) {
     return Piece::of([&](int i) { return values[chunk * WIDTH + i]; });
   });

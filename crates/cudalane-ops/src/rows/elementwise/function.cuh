@@ -37,33 +37,39 @@ __device__ __forceinline__ float normal_cdf(float x) {
   return x < 0.0f ? tail : 1.0f - tail;
 }
 
-// Calls `then` with the function, unless there is none.
-template <typename F>
-__device__ __forceinline__ void with_function(Function function, F then) {
+template <int COUNT, typename F>
+__device__ __forceinline__ void map(float (&values)[COUNT], F function) {
+#pragma unroll
+  for (int i = 0; i < COUNT; ++i) values[i] = function(values[i]);
+}
+
+template <int COUNT>
+__device__ __forceinline__ void apply(Function function, float (&values)[COUNT]) {
   switch (function) {
     case NO_FUNCTION:
       return;
     case RELU:
-      return then([](float x) { return x < 0.0f ? 0.0f : x; });
+      return map(values, [](float x) { return x < 0.0f ? 0.0f : x; });
     case GELU:
-      return then([](float x) { return x * normal_cdf(x); });
+      return map(values, [](float x) { return x * normal_cdf(x); });
     case GELU_TANH:
-      return then([](float x) { return x * sigmoid(x * fmaf(x * x, 0.0713548163f, 1.59576912f)); });
+      return map(values,
+                 [](float x) { return x * sigmoid(x * fmaf(x * x, 0.0713548163f, 1.59576912f)); });
     case SILU:
-      return then([](float x) { return x * sigmoid(x); });
+      return map(values, [](float x) { return x * sigmoid(x); });
     case SIGMOID:
-      return then([](float x) { return sigmoid(x); });
+      return map(values, [](float x) { return sigmoid(x); });
     case TANH:
-      return then([](float x) { return tanhf(x); });
+      return map(values, [](float x) { return tanhf(x); });
     case EXP:
-      return then([](float x) { return expf(x); });
+      return map(values, [](float x) { return expf(x); });
     case LOG:
-      return then([](float x) { return logf(x); });
+      return map(values, [](float x) { return logf(x); });
     case SQRT:
-      return then([](float x) { return sqrtf(x); });
+      return map(values, [](float x) { return sqrtf(x); });
     case RECIPROCAL:
-      return then([](float x) { return 1.0f / x; });
+      return map(values, [](float x) { return 1.0f / x; });
     case ABS:
-      return then([](float x) { return fabsf(x); });
+      return map(values, [](float x) { return fabsf(x); });
   }
 }

@@ -39,7 +39,7 @@ fn batch(width: usize) -> usize {
 
 fn unit((element, width): (ElementType, usize)) -> Unit {
     let unit =
-        Unit::new(Family::Portable, "elementwise", sources!["elementwise.cu", "function.cuh"]);
+        Unit::new(Family::Portable, "rows-elementwise", sources!["elementwise.cu", "function.cuh"]);
     let unit = unit.element(element).define("WIDTH", width).define("BATCH", batch(width));
     let functions = Function::ENUMERATORS.map(|(name, it)| (name, Function::number(it) as usize));
     let operators = Operator::ENUMERATORS.map(|(name, it)| (name, it as usize));
@@ -57,7 +57,8 @@ fn conversion_width(from: ElementType, to: ElementType) -> usize {
 }
 
 fn conversion_unit(from: ElementType, to: ElementType, width: usize) -> Unit {
-    let unit = Unit::new(Family::Portable, "convert", sources!["convert.cu"]).twins(&TWINS[..1]);
+    let unit =
+        Unit::new(Family::Portable, "rows-convert", sources!["convert.cu"]).twins(&TWINS[..1]);
     let unit = unit.element(from).define("TARGET", to.name());
     unit.define("WIDTH", width).define("BATCH", 2 * batch(width))
 }

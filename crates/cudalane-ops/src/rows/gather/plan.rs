@@ -21,7 +21,7 @@ fn unit(bytes: usize) -> Unit {
         4 => "u32",
         _ => "uint4",
     };
-    let unit = Unit::new(Family::Portable, "gather", sources!["gather.cu"]).twins(TWINS);
+    let unit = Unit::new(Family::Portable, "rows-gather", sources!["gather.cu"]).twins(TWINS);
     unit.define("WORD", word).define("BATCH", batch(bytes)).expects("sizeof(WORD)", bytes)
 }
 

@@ -44,6 +44,26 @@ struct alignas(sizeof(T) * LENGTH) Chunk {
     return chunk;
   }
 
+  static __device__ __forceinline__ Chunk filled(float value) {
+    return of([&](int) { return value; });
+  }
+
+  template <typename F>
+  __device__ __forceinline__ Chunk map(F function) const {
+    return of([&](int i) { return function((*this)[i]); });
+  }
+
+  // The same chunk, in a form that keeps the compiler from holding on to an earlier widening of it,
+  // which would take twice the registers.
+  __device__ __forceinline__ Chunk anew() const {
+    Chunk chunk = *this;
+    if constexpr (PAIRED) {
+#pragma unroll
+      for (int i = 0; i < WORDS; ++i) asm volatile("" : "+r"(chunk.words[i]));
+    }
+    return chunk;
+  }
+
   // The sum of term(element).
   template <typename F>
   __device__ __forceinline__ float sum(F term) const {

@@ -15,12 +15,15 @@ struct HeldRow {
   const Team& team;
   const Piece* source;
   const u64 chunks;
-  const u32 held_chunks = min(chunks, u64(HELD* team.size));
+  // A warp's chunks are adjacent, so that those of a thread lie a small fixed step apart.
+  const int step = CLUSTERED ? WARP : min(team.size, WARP);
+  const u32 first = team.rank / WARP * WARP * HELD + team.rank % WARP;
+  const int left = int(min(chunks, u64(team.size) * HELD)) - int(first);
   Piece held[HELD];
 
   // Where in the row this thread's chunk `i` is, and whether the row reaches there.
-  __device__ __forceinline__ u32 place(int i) const { return team.rank + i * team.size; }
-  __device__ __forceinline__ bool has(int i) const { return place(i) < held_chunks; }
+  __device__ __forceinline__ u64 place(int i) const { return u64(first) + i * step; }
+  __device__ __forceinline__ bool has(int i) const { return i * step < left; }
 
   __device__ __forceinline__ void load() {
 #pragma unroll
@@ -32,7 +35,7 @@ struct HeldRow {
   // Calls visit(chunk, place) for this thread's chunks that are not held.
   template <typename F>
   __device__ __forceinline__ void for_overflow(F visit) const {
-    u64 at = place(HELD);
+    u64 at = team.size * HELD + team.rank;
     if (!CAN_OVERFLOW || at >= chunks) return;
     Piece next = source[at];
 #pragma unroll 1
@@ -48,7 +51,7 @@ struct HeldRow {
   __device__ __forceinline__ void for_each(F visit) const {
 #pragma unroll
     for (int i = 0; i < HELD; ++i) {
-      if (has(i)) visit(held[i], place(i));
+      if (has(i)) visit(held[i].anew(), place(i));
     }
     for_overflow(visit);
   }

@@ -39,8 +39,8 @@ __device__ __forceinline__ void add_residual(HeldRow& row, Piece* residual) {
 
 // The weights and biases of one chunk.
 struct Affine {
-  Piece weight = Piece::of([](int) { return 1.0f; });
-  Piece bias = Piece::of([](int) { return -0.0f; });
+  Piece weight = Piece::filled(1.0f);
+  Piece bias = Piece::filled(-0.0f);
 
   __device__ __forceinline__ void load(const Piece* weights, const Piece* biases, u64 at) {
     if (weights) weight = weights[at];
@@ -48,11 +48,11 @@ struct Affine {
   }
 };
 
-extern "C" __global__ void __launch_bounds__(MOST_THREADS, LEAST_BLOCKS)
+extern "C" __global__ void __launch_bounds__(1024, 1)
     norm_rows(const Piece* x, const Piece* weights, const Piece* biases, Piece* residual,
               Piece* out, const Problem problem) {
   allow_next_kernel();
-  const Team team;
+  const Team team{};
   HeldRow row{team, x + team.row * problem.x_stride, team.row < problem.rows ? problem.chunks : 0};
   const u64 start = team.row * problem.out_stride;
   const float share = 1.0f / float(problem.chunks * WIDTH);

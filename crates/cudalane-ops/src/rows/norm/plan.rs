@@ -25,7 +25,7 @@ const TWINS: &[Twin] =
     &[twin!(Argument as Problem { rows, chunks, x_stride, out_stride, epsilon, is_centred })];
 
 fn unit(variant: Variant) -> Unit {
-    variant.unit(|family| Unit::new(family, "norm", sources!["norm.cu"]).twins(TWINS))
+    variant.unit(|family| Unit::new(family, "rows-norm", sources!["norm.cu"]).twins(TWINS))
 }
 
 pub(crate) fn units() -> impl Iterator<Item = Unit> {

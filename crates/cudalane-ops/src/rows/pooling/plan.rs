@@ -29,7 +29,7 @@ const TWINS: &[Twin] =
 
 fn unit(element: ElementType, width: usize, averages: bool) -> Unit {
     team::unit(false, |family| {
-        let unit = Unit::new(family, "pooling", sources!["pooling.cu"]).twins(TWINS);
+        let unit = Unit::new(family, "rows-pooling", sources!["pooling.cu"]).twins(TWINS);
         let unit = unit.element(element).define("WIDTH", width).expects("SIDE", SIDE);
         unit.define("SUMMARY", if averages { "Sum" } else { "Maximum" })
     })

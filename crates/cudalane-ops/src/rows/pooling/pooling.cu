@@ -43,7 +43,7 @@ struct Maximum {
 extern "C" __global__ void __launch_bounds__(256)
     pool(const Piece* input, Piece* out, const Problem problem) {
   allow_next_kernel();
-  const Team team;
+  const Team team{};
   const u64 item = min(team.row, problem.outputs - 1);
   const u64 pixel = item / problem.channels, line = pixel / problem.x.output;
   const u64 image = line / problem.y.output;
@@ -67,7 +67,7 @@ extern "C" __global__ void __launch_bounds__(256)
 #pragma unroll
       for (int tap = 0; tap < SIDE * SIDE; ++tap) {
         const int down = tap / SIDE, along = tap % SIDE;
-        taps[tap] = Piece::of([](int) { return SUMMARY::none().value; });
+        taps[tap] = Piece::filled(SUMMARY::none().value);
         if (y + down < ys.y && x + along < xs.y) {
           taps[tap] = corner[down * pitch + along * problem.channels];
         }

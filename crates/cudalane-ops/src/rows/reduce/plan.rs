@@ -7,7 +7,8 @@ use super::Problem;
 use crate::Float;
 use crate::float::ElementType;
 use crate::jit::{self, Twin, Unit, twin};
-use crate::rows::team::{self, BLOCK, MOST_THREADS, Team, WARP, tune};
+use crate::rows::shape::Shape;
+use crate::rows::team::{self, MOST_THREADS, Team, WARP, tune};
 use crate::rows::{sources, width};
 
 /// What the kernel writes for each row.
@@ -37,32 +38,32 @@ impl Output {
 #[repr(C)]
 struct Argument {
     rows: usize,
-    chunks: usize,
+    columns: usize,
     stride: usize,
     factor: f32,
     output: u32,
 }
 
-const TWINS: &[Twin] = &[twin!(Argument as Problem { rows, chunks, stride, factor, output })];
+const TWINS: &[Twin] = &[twin!(Argument as Problem { rows, columns, stride, factor, output })];
 
 /// The chunks that a thread loads at a time.
-fn batch(width: usize) -> usize {
-    if width == 1 { 16 } else { 4 }
-}
+const BATCH: usize = 4;
+/// The threads of a team that has part of a row.
+const PART: usize = 256;
 
-fn unit(element: ElementType, width: usize, adds: bool) -> Unit {
+fn unit(element: ElementType, adds: bool) -> Unit {
     let unit = team::unit(false, |family| {
-        let unit = Unit::new(family, "reduce", sources!["reduce.cu"]).element(element);
-        unit.define("WIDTH", width).define("SUMMARY", if adds { "Sum" } else { "Largest" })
+        let unit = Unit::new(family, "rows-reduce", sources!["reduce.cu"]).element(element);
+        unit.define("WIDTH", width::vector(element))
+            .define("SUMMARY", if adds { "Sum" } else { "Largest" })
     });
-    let unit = unit.twins(TWINS).expects("BATCH", batch(width));
+    let unit = unit.twins(TWINS).expects("BATCH", BATCH);
     let enumerators = Output::ENUMERATORS.into_iter();
     enumerators.fold(unit, |unit, (name, output)| unit.expects(name, output.number() as usize))
 }
 
 pub(crate) fn units() -> impl Iterator<Item = Unit> {
-    width::variants(width::vector)
-        .flat_map(|(element, width)| [true, false].map(|adds| unit(element, width, adds)))
+    ElementType::ALL.into_iter().flat_map(|element| [unit(element, true), unit(element, false)])
 }
 
 /// A row's team, and how many of them share the row.
@@ -74,7 +75,7 @@ fn teams(rows: usize, batches: usize, multiprocessors: usize) -> (Team, usize) {
         let threads = filling.max(batches / tune("T_RUN", 8)).max(WARP).min(batches);
         return (Team::in_block(threads.max(2)), 1);
     }
-    (Team::in_block(BLOCK), filling.min(batches).div_ceil(BLOCK).min(MOST_THREADS))
+    (Team::in_block(PART), filling.min(batches).div_ceil(PART).min(MOST_THREADS))
 }
 
 pub(super) fn run<T: Float, U: Pod>(
@@ -84,21 +85,19 @@ pub(super) fn run<T: Float, U: Pod>(
     out: ViewMut<U>,
     output: Output,
 ) -> Result<()> {
-    let (device, rows) = (stream.device(), problem.shape.rows);
+    let (device, Shape { rows, columns }) = (stream.device(), problem.shape);
     if rows == 0 {
         return Ok(());
     }
-    let sizes = [problem.shape.columns, problem.stride];
-    let width = width::or_one::<T>(width::vector(T::ELEMENT_TYPE), &sizes, &[x.address()]);
-    let [chunks, stride] = sizes.map(|size| size / width);
+    let batches = columns.div_ceil(width::vector(T::ELEMENT_TYPE) * BATCH);
     let multiprocessors = device.attribute(Attribute::MULTIPROCESSOR_COUNT)? as usize;
-    let (team, parts) = teams(rows, chunks.div_ceil(batch(width)), multiprocessors);
+    let (team, parts) = teams(rows, batches, multiprocessors);
     let (factor, output) = (problem.factor(), output.number());
-    let argument = Value(Argument { rows, chunks, stride, factor, output });
-    let unit = unit(T::ELEMENT_TYPE, width, problem.adds());
+    let argument = Value(Argument { rows, columns, stride: problem.stride, factor, output });
+    let unit = unit(T::ELEMENT_TYPE, problem.adds());
     let (first, grid) = (jit::load(device, &unit, "reduce_rows")?, team.grid(rows, parts));
     if parts == 1 {
-        // SAFETY: the rows are whole aligned chunks within `x`, and `out` has an `output` for each.
+        // SAFETY: the rows lie within `x`, and `out` has an `output` for each.
         return unsafe { stream.launch(&first, grid, (x, None::<ViewMut<u64>>, out, argument)) };
     }
     let second = jit::load(device, &unit, "reduce_parts")?;

@@ -49,7 +49,7 @@ const TWINS: &[Twin] = &[
 ];
 
 fn unit((element, width): (ElementType, usize)) -> Unit {
-    let unit = Unit::new(Family::Portable, "rotary", sources!["rotary.cu"]).twins(TWINS);
+    let unit = Unit::new(Family::Portable, "rows-rotary", sources!["rotary.cu"]).twins(TWINS);
     unit.element(element).define("WIDTH", width)
 }
 

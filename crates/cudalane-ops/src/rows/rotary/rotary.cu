@@ -69,7 +69,7 @@ extern "C" __global__ void rotary(const Angles* table, const u32* positions, con
   if (token >= problem.tokens || !(rotates || is_cached)) return;
   const u32 position = positions[token], slot = is_cached ? slots[token] : 0;
   Piece pieces[2] = {channels[first], channels[has_second ? second : first]};
-  Angles cosines = Angles::of([](int) { return not_a_number(); }), sines = cosines;
+  Angles cosines = Angles::filled(not_a_number()), sines = cosines;
   if (rotates && position < problem.table_rows) {
     const Angles* angles = table + u64(position) * 2 * problem.half + part;
     cosines = angles[0];

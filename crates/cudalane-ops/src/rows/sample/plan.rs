@@ -33,7 +33,8 @@ const TWINS: &[Twin] =
 
 fn unit(element: ElementType, is_clustered: bool) -> Unit {
     team::unit(is_clustered, |family| {
-        let unit = Unit::new(family, "sample", sources!["sample.cu", "weight.cuh"]).twins(TWINS);
+        let unit =
+            Unit::new(family, "rows-sample", sources!["sample.cu", "weight.cuh"]).twins(TWINS);
         unit.element(element).expects("THREADS", THREADS).expects("BATCH", BATCH)
     })
 }

@@ -199,7 +199,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
     sample_rows(const ELEMENT* logits, const u64* seeds, const u32* counters, u32* tokens,
                 const Problem problem) {
   allow_next_kernel();
-  const Team team;
+  const Team team{};
   Sampler sampler{team, problem, logits + team.row * problem.stride};
 
   wait_for_previous_kernel();

@@ -9,14 +9,15 @@ use super::Problem;
 use crate::Float;
 use crate::jit::{self, Twin, Unit, twin};
 use crate::plan::Target;
-use crate::rows::held_row::Variant;
+use crate::rows::held_row::{HELD, Variant};
+use crate::rows::shape::Shape;
 use crate::rows::{sources, width};
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 struct Argument {
     rows: usize,
-    chunks: usize,
+    columns: usize,
     x_stride: usize,
     out_stride: usize,
     scale: f32,
@@ -24,14 +25,26 @@ struct Argument {
 }
 
 const TWINS: &[Twin] =
-    &[twin!(Argument as Problem { rows, chunks, x_stride, out_stride, scale, rate })];
+    &[twin!(Argument as Problem { rows, columns, x_stride, out_stride, scale, rate })];
 
 fn unit(variant: Variant) -> Unit {
-    variant.unit(|family| Unit::new(family, "softmax", sources!["softmax.cu"]).twins(TWINS))
+    variant.unit(|family| Unit::new(family, "rows-softmax", sources!["softmax.cu"]).twins(TWINS))
 }
 
 pub(crate) fn units() -> impl Iterator<Item = Unit> {
     Variant::all().map(unit)
+}
+
+/// Rows that are not aligned are still read in vectors if each row of the output is as far off as
+/// its input, and is long enough for its team to have a thread for each loose element.
+fn width<T: Float>(problem: &Problem, [x, out]: [u64; 2]) -> usize {
+    let Problem { shape: Shape { columns, .. }, x_stride, out_stride, .. } = *problem;
+    let vector = width::vector(T::ELEMENT_TYPE);
+    if columns / (vector * HELD) >= 2 * vector {
+        width::or_one::<T>(vector, &[x_stride.abs_diff(out_stride)], &[x.abs_diff(out)])
+    } else {
+        width::or_one::<T>(vector, &[columns, x_stride, out_stride], &[x, out])
+    }
 }
 
 pub(super) fn run<T: Float>(
@@ -42,14 +55,11 @@ pub(super) fn run<T: Float>(
     out: ViewMut<T>,
 ) -> Result<()> {
     let Problem { shape, x_stride, out_stride, scale, is_log } = *problem;
-    let sizes = [shape.columns, x_stride, out_stride];
-    let addresses = [x.map_or(0, |x| x.address()), out.address()];
-    let width = width::or_one::<T>(width::vector(T::ELEMENT_TYPE), &sizes, &addresses);
+    let width = width::<T>(problem, [x.unwrap_or(out.view()).address(), out.address()]);
     let (variant, grid) = Variant::choose(shape, width, target);
     let kernel = jit::load(stream.device(), &unit(variant), "softmax_rows")?;
-    let [chunks, x_stride, out_stride] = sizes.map(|size| size / width);
-    let rate = (scale * LOG2_E).min(f32::MAX);
-    let argument = Argument { rows: shape.rows, chunks, x_stride, out_stride, scale, rate };
-    // SAFETY: the problem stays within its buffers, whose rows are whole aligned chunks.
+    let (Shape { rows, columns }, rate) = (shape, (scale * LOG2_E).min(f32::MAX));
+    let argument = Argument { rows, columns, x_stride, out_stride, scale, rate };
+    // SAFETY: the problem stays within its buffers, whose rows are cut into chunks alike.
     unsafe { stream.launch(&kernel, grid, (x, out, Value(argument), is_log)) }
 }

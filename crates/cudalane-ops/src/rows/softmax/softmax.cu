@@ -1,11 +1,14 @@
 // Softmax and log-softmax, in one pass over memory and with one exchange within the team.
+//
+// A row of the output is as far from alignment as that of the input. The team has a thread for
+// each loose element.
 
+#include "cut.cuh"
 #include "held_row.cuh"
 #include "numbers.cuh"
 
-// Lengths and strides are in chunks.
 struct Problem {
-  u64 rows, chunks, x_stride, out_stride;
+  u64 rows, columns, x_stride, out_stride;
   float scale;
   // The scale times log2(e).
   float rate;
@@ -26,39 +29,46 @@ struct Mass {
     return {high.peak, fmaf(low.sum, high.weight(low.peak, rate), high.sum)};
   }
 
-  __device__ __forceinline__ void see(const Piece& chunk, float rate) {
+  template <int LENGTH>
+  __device__ __forceinline__ void see(const Chunk<ELEMENT, LENGTH>& chunk, float rate) {
     const float before = peak;
 #pragma unroll
-    for (int i = 0; i < WIDTH; ++i) peak = fmaxf(peak, chunk[i]);
+    for (int i = 0; i < LENGTH; ++i) peak = fmaxf(peak, chunk[i]);
     sum = fmaf(sum, weight(before, rate), chunk.sum([&](float x) { return weight(x, rate); }));
   }
 };
 
 // Without `x`, it works in place.
-extern "C" __global__ void __launch_bounds__(MOST_THREADS, LEAST_BLOCKS)
-    softmax_rows(const Piece* x, Piece* out, const Problem problem, const bool is_log) {
+extern "C" __global__ void __launch_bounds__(1024, 1)
+    softmax_rows(const ELEMENT* x, ELEMENT* out, const Problem problem, const bool is_log) {
   allow_next_kernel();
-  const Team team;
-  const Piece* source = (x ? x : out) + team.row * problem.x_stride;
-  HeldRow row{team, source, team.row < problem.rows ? problem.chunks : 0};
+  const Team team{};
+  x = (x ? x : out) + team.row * problem.x_stride;
   out += team.row * problem.out_stride;
+  const Cut cut(x, team.row < problem.rows ? problem.columns : 0);
+  HeldRow row{team, reinterpret_cast<const Piece*>(x + cut.head), cut.chunks};
+  const bool has_loose = team.rank < cut.loose;
 
   wait_for_previous_kernel();
+  Chunk<ELEMENT, 1> loose;
+  if (has_loose) loose.words[0] = x[cut.column(team.rank)];
   row.load();
   Mass mass = Mass::none();
+  if (has_loose) mass.see(loose, problem.rate);
   row.for_each([&](const Piece& chunk, u64) { mass.see(chunk, problem.rate); });
   mass = team.merge(mass, problem.rate);
 
+  const float factor = is_log ? -logf(mass.sum) : quick_reciprocal(mass.sum);
+  const auto logarithm = [&](float x) { return fmaf(x - mass.peak, problem.scale, factor); };
+  const auto share = [&](float x) { return mass.weight(x, problem.rate) * factor; };
+  if (has_loose) {
+    out[cut.column(team.rank)] = narrow<ELEMENT>(is_log ? logarithm(loose[0]) : share(loose[0]));
+  }
+  Piece* pieces = reinterpret_cast<Piece*>(out + cut.head);
   if (is_log) {
-    const float shift = -logf(mass.sum);
-    row.for_each([&](const Piece& chunk, u64 at) {
-      out[at] = Piece::of([&](int i) { return fmaf(chunk[i] - mass.peak, problem.scale, shift); });
-    });
+    row.for_each([&](const Piece& chunk, u64 at) { pieces[at] = chunk.map(logarithm); });
   } else {
-    const float share = quick_reciprocal(mass.sum);
-    row.for_each([&](const Piece& chunk, u64 at) {
-      out[at] = Piece::of([&](int i) { return mass.weight(chunk[i], problem.rate) * share; });
-    });
+    row.for_each([&](const Piece& chunk, u64 at) { pieces[at] = chunk.map(share); });
   }
   team.leave();
 }
