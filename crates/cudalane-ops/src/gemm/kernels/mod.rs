@@ -3,6 +3,7 @@
 pub mod copy;
 pub mod direct;
 pub mod f16x3;
+pub mod few_rows;
 pub mod gate;
 pub mod half;
 pub mod outer;
@@ -38,6 +39,7 @@ pub fn units() -> impl Iterator<Item = &'static Unit> {
         .chain(tiled::units())
         .chain(tensor_cores)
         .chain(half::units())
+        .chain(few_rows::units())
 }
 
 /// A portable kernel in each of [`ElementType::ALL`].

@@ -5,7 +5,7 @@ use std::{fmt, iter};
 use cudalane::Result;
 
 use super::call::{Call, Resources};
-use super::kernels::{direct, f16x3, gate, half, outer, reduce, tf32x3, tiled};
+use super::kernels::{direct, f16x3, few_rows, gate, half, outer, reduce, tf32x3, tiled};
 use super::norm;
 use super::problem::Problem;
 use crate::float::ElementType;
@@ -87,6 +87,9 @@ impl Plan {
 }
 
 pub(super) fn run(call: Call, target: Target) -> Result<()> {
+    if let Some(launch) = few_rows::Launch::choose(&call, &target) {
+        return launch.run(call);
+    }
     let resources = Resources::new(&call.problem, target);
     norm::before(call, |call| {
         if !call.problem.is_gated() {
