@@ -30,6 +30,8 @@ pub enum Need {
     Cublas,
     /// NCCL.
     Nccl,
+    /// An environment variable, such as one that names a model's folder.
+    Variable(&'static str),
 }
 
 impl Need {
@@ -41,6 +43,7 @@ impl Need {
             Self::Nvrtc => cudalane::sys::nvrtc().is_ok(),
             Self::Cublas => cudalane::sys::cublas().is_ok(),
             Self::Nccl => cudalane::sys::nccl().is_ok(),
+            Self::Variable(name) => env::var_os(name).is_some(),
         }
     }
 
