@@ -60,6 +60,12 @@ pub enum Operation {
     /// What the prover of `cudalane-plonky3` runs, besides transforms and hashes.
     #[cfg(feature = "field")]
     Stark,
+    /// [`Negacyclic`](crate::ntt::Negacyclic), for both sizes of word.
+    #[cfg(feature = "field")]
+    Negacyclic,
+    /// [`Vectors`](crate::field::Vectors), in every field.
+    #[cfg(feature = "field")]
+    Vectors,
 }
 
 impl Operation {
@@ -97,6 +103,10 @@ impl Operation {
         Self::Merkle,
         #[cfg(feature = "field")]
         Self::Stark,
+        #[cfg(feature = "field")]
+        Self::Negacyclic,
+        #[cfg(feature = "field")]
+        Self::Vectors,
     ];
 
     fn units(self) -> Vec<Unit> {
@@ -133,6 +143,10 @@ impl Operation {
             Self::Merkle => crate::merkle::units().collect(),
             #[cfg(feature = "field")]
             Self::Stark => crate::stark::units().collect(),
+            #[cfg(feature = "field")]
+            Self::Negacyclic => crate::ntt::rns_units().collect(),
+            #[cfg(feature = "field")]
+            Self::Vectors => crate::field::units().collect(),
         }
     }
 }

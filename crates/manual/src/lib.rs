@@ -18,6 +18,7 @@ pages! {
     attention: "docs/attention.md",
     conv: "docs/conv.md",
     operations: "docs/operations.md",
+    field: "docs/field.md",
     ntt: "docs/ntt.md",
     poseidon2: "docs/poseidon2.md",
 }

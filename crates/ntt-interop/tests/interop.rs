@@ -7,10 +7,12 @@ use std::process::ExitCode;
 use ark_ff::{BigInt, Fp256, MontBackend, MontConfig, PrimeField};
 use ark_poly::{EvaluationDomain, Radix2EvaluationDomain};
 use cudalane::{Device, DeviceKind, Stream};
+use cudalane_ops::field::{FiniteField, Form, Quartic, Vectors};
 use cudalane_ops::ntt::{Basis, Batch, Element, Field, Lde, Ntt, Order};
 use p3_baby_bear::BabyBear;
 use p3_dft::{Radix2DFTSmallBatch, TwoAdicSubgroupDft};
-use p3_field::{PrimeField64, TwoAdicField};
+use p3_field::extension::{BinomialExtensionField, BinomiallyExtendable};
+use p3_field::{BasedVectorSpace, PrimeField64, TwoAdicField};
 use p3_goldilocks::Goldilocks;
 use p3_koala_bear::KoalaBear;
 use p3_matrix::dense::RowMajorMatrix;
@@ -42,6 +44,14 @@ fn main() -> ExitCode {
     suite.on_devices("plonky3::goldilocks", |device| {
         plonky3::<Goldilocks, _>(device, Field::goldilocks(), 21)
     });
+    suite.on_devices("arkworks::vectors", |device| {
+        let x = std::iter::successors(Some(ark_bn254::Fr::from(3u64)), |x| Some(x * x + x));
+        vectors(device, Field::bn254(), &x.take(100).collect::<Vec<_>>())
+    });
+    suite.on_devices("plonky3::quartic_vectors", |device| {
+        vectors(device, Quartic::baby_bear(), &quartics::<BabyBear>())?;
+        vectors(device, Quartic::koala_bear(), &quartics::<KoalaBear>())
+    });
     suite.run()
 }
 
@@ -52,7 +62,7 @@ fn lengths(device: &Device, most_bits: u32) -> impl Iterator<Item = usize> {
 }
 
 /// Field elements as they lie in memory.
-fn raw<F, E: Element>(elements: &[F]) -> &[E] {
+fn raw<F, E>(elements: &[F]) -> &[E] {
     assert_eq!((size_of::<F>(), align_of::<F>()), (size_of::<E>(), align_of::<E>()));
     // SAFETY: each `F` here is a wrapper of the integers in an `E`, with no padding.
     unsafe { std::slice::from_raw_parts(elements.as_ptr().cast(), elements.len()) }
@@ -140,5 +150,27 @@ where
     lde.extend(&stream, &stream.upload(raw(&trace))?, &mut extended)?;
     let expected = dft.coset_lde_batch(RowMajorMatrix::new(trace, width), 2, F::GENERATOR);
     ensure!(stream.download(&extended)? == raw::<F, E>(&canonical(expected.values)), "{lde:?}");
+    Ok(())
+}
+
+fn quartics<F: BinomiallyExtendable<4>>() -> Vec<BinomialExtensionField<F, 4>> {
+    let mut rng = Rng::with_seed(2);
+    let draw = |_| BasedVectorSpace::<F>::from_basis_coefficients_fn(|_| F::from_u64(rng.u64(..)));
+    (0..100).map(draw).collect()
+}
+
+/// Divides each prefix product by its last factor, in the peer's Montgomery form.
+fn vectors<F, T>(device: &Device, field: F, x: &[T]) -> Outcome
+where
+    F: FiniteField,
+    T: Copy + std::iter::Product,
+{
+    let (stream, ops) = (&device.stream()?, Vectors::new(&field).with_form(Form::Montgomery));
+    let (mut factors, mut products) = (stream.upload(raw(x))?, stream.zeros(x.len())?);
+    ops.prefix_product(stream, &factors, &mut products)?;
+    ops.invert_in_place(stream, &mut factors)?;
+    ops.mul_in_place(stream, &mut products, &factors)?;
+    let expected: Vec<T> = (0..x.len()).map(|i| x[..i].iter().copied().product()).collect();
+    ensure!(stream.download(&products)? == raw::<T, F::Element>(&expected), "{field:?}");
     Ok(())
 }

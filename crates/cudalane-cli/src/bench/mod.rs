@@ -3,12 +3,14 @@
 mod attention;
 mod conv;
 mod data;
+mod field;
 mod gemm;
 mod harness;
 mod merkle;
 mod nccl;
 mod ntt;
 mod peers;
+mod rns;
 mod rows;
 mod runtime;
 mod samples;
@@ -46,6 +48,8 @@ const SUITES: &[Suite] = &[
     Suite { name: "ntt", run: ntt::run, default: true },
     Suite { name: "ntt-shapes", run: ntt::run_shapes, default: false },
     Suite { name: "merkle", run: merkle::run, default: true },
+    Suite { name: "rns", run: rns::run, default: true },
+    Suite { name: "field", run: field::run, default: true },
     Suite { name: "conv", run: conv::run, default: true },
     Suite { name: "conv-shapes", run: conv::run_shapes, default: false },
     Suite { name: "rows", run: rows::run, default: true },

@@ -1,20 +1,33 @@
-//! Finite fields: the arithmetic that the transforms and the hashes share, on the host and the device.
+//! Finite fields, and arithmetic on vectors of their elements.
+//!
+//! A [`Field`] is a prime field, and a [`Quartic`] is an extension of a 31-bit one. Each computes
+//! with single values on the host. [`Vectors`] computes with buffers on a device, and
+//! [`MONTY31_HEADER`] serves kernels of your own.
 
 // `limbs` has the integers, `modulus` Montgomery's arithmetic on any number of them, and `element`
 // what the transforms add for the three public sizes. `kernels/` has the same for the device.
 mod constants;
 mod element;
+mod finite;
 pub(crate) mod limbs;
 mod modulus;
 mod prime;
+mod quartic;
 mod simd;
+#[cfg(test)]
+mod tests;
+mod vectors;
 
 pub(crate) use constants::Constants;
 pub use element::Element;
+pub use finite::FiniteField;
 pub(crate) use modulus::{Modulus, Residue};
 pub use prime::Field;
-pub(crate) use prime::log_of;
+pub(crate) use prime::{log_of, odd_prime, show};
+pub use quartic::Quartic;
 pub(crate) use simd::vectorised;
+pub use vectors::{Form, Vectors};
+pub(crate) use vectors::{Pointwise, pointwise, units};
 
 /// A CUDA header for your own kernels, with BabyBear, KoalaBear and their quartic extensions.
 ///

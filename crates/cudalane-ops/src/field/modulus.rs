@@ -166,7 +166,21 @@ impl<E: Residue> Modulus<E> {
 
     /// For a prime modulus. Zero gives zero.
     pub(crate) fn inverse(&self, x: E) -> E {
-        self.power(x, E::small(0).sub(E::small(2), self))
+        self.power(x, self.inverting_exponent())
+    }
+
+    /// p − 2, as a plain integer.
+    pub(crate) fn inverting_exponent(&self) -> E {
+        E::small(0).sub(E::small(2), self)
+    }
+
+    /// The product of two polynomials modulo X^`N` − `w`. If `a` is plain, so is the product.
+    #[inline(always)]
+    pub(crate) fn binomial_product<const N: usize>(&self, a: [E; N], b: [E; N], w: E) -> [E; N] {
+        let wrapped = b.map(|x| self.product(x, w));
+        let term =
+            |k: usize, i| self.product(a[i], if i <= k { b[k - i] } else { wrapped[k + N - i] });
+        from_fn(|k| (1..N).fold(term(k, 0), |sum, i| sum.add(term(k, i), self)))
     }
 
     /// x, x², x⁴ and so on.

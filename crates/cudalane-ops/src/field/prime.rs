@@ -63,18 +63,7 @@ impl<E: Element> Field<E> {
     /// # Errors
     /// If `modulus` is too wide or is not an odd prime, or as [`with_generator`](Self::with_generator).
     pub fn new(modulus: E, generator: E) -> Result<Self> {
-        let p = modulus.to_limbs();
-        if limbs::bit_length(p) > E::MODULUS_BITS {
-            let (p, most) = (show(modulus), E::MODULUS_BITS);
-            return Err(invalid(format!(
-                "the modulus {p} has over {most} bits; use a wider element"
-            )));
-        }
-        let arithmetic = (p[0] % 2 == 1 && limbs::bit_length(p) > 1).then(|| Modulus::new(modulus));
-        match arithmetic.filter(is_probably_prime) {
-            Some(modulus) => Self::unchecked(modulus, E::small(1)).with_generator(generator),
-            None => Err(invalid(format!("the modulus {} is not an odd prime", show(modulus)))),
-        }
+        Self::unchecked(odd_prime(modulus).map_err(invalid)?, E::small(1)).with_generator(generator)
     }
 
     /// The same prime with another generator. It need only generate the roots of unity whose orders
@@ -137,6 +126,12 @@ impl<E: Element> Field<E> {
         modulus.decode(modulus.encode(a).add(modulus.encode(b), modulus))
     }
 
+    /// `a` − `b` modulo p.
+    pub fn sub(&self, a: E, b: E) -> E {
+        let modulus = &self.modulus;
+        modulus.decode(modulus.encode(a).sub(modulus.encode(b), modulus))
+    }
+
     /// `a`·`b` modulo p.
     pub fn mul(&self, a: E, b: E) -> E {
         self.modulus.product(a, self.modulus.encode(b))
@@ -145,6 +140,11 @@ impl<E: Element> Field<E> {
     /// `base` to the power `exponent`, modulo p.
     pub fn pow(&self, base: E, exponent: u64) -> E {
         self.modulus.decode(self.modulus.power(self.modulus.encode(base), exponent))
+    }
+
+    /// 1/`x` modulo p. Zero gives zero.
+    pub fn inverse(&self, x: E) -> E {
+        self.modulus.decode(self.modulus.inverse(self.modulus.encode(x)))
     }
 
     /// The root of order 2^`log_len`, in Montgomery form.
@@ -176,6 +176,16 @@ impl<E: Element> Field<E> {
         }
         Ok(())
     }
+}
+
+/// The arithmetic modulo `p`, if that is an odd prime that `E` serves.
+pub(crate) fn odd_prime<E: Element>(p: E) -> Result<Modulus<E>, String> {
+    let (bits, shown, most) = (limbs::bit_length(p.to_limbs()), show(p), E::MODULUS_BITS);
+    if bits > most {
+        return Err(format!("the modulus {shown} has over {most} bits; use a wider element"));
+    }
+    let modulus = (p.limb(0) % 2 == 1 && bits > 1).then(|| Modulus::new(p));
+    modulus.filter(is_probably_prime).ok_or(format!("the modulus {shown} is not an odd prime"))
 }
 
 /// The base-2 logarithm of a size that must be a power of two.

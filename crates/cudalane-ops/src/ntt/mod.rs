@@ -3,20 +3,27 @@
 //! [`Ntt`] and [`Lde`] are reusable plans over a [`Field`]. They only ever multiply the data by
 //! constants, so data may be plain or in any Montgomery form, and the result is in the same form.
 //! Elements must be below p, except in Goldilocks. Results always are.
+//!
+//! [`Negacyclic`] serves FHE and lattices: it works in a [`Ring`], with a prime for each RNS limb.
 
 mod cpu;
 mod cuda;
 mod extension;
 mod layout;
+mod negacyclic;
 mod plan;
 mod reverse;
+mod ring;
+mod rns;
 mod task;
 mod transform;
 mod twiddles;
 
-pub(crate) use cuda::units;
+pub(crate) use cuda::{rns_units, units};
 pub use extension::{Basis, Lde};
 pub use layout::{Batch, Order};
+pub use negacyclic::Negacyclic;
+pub use ring::{Ring, Word};
 pub use transform::Ntt;
 
 #[doc(inline)]

@@ -99,20 +99,7 @@ impl<E: Element> Plan<E> {
 
     /// Checks that a buffer holds the batch, with 2^`log_len` elements for each member.
     pub(super) fn check_len(&self, name: &str, actual: usize, log_len: u32) -> Result<()> {
-        let (count, len) = (self.batch.count(), 1usize << log_len);
-        let Some(needed) = count.checked_mul(len) else {
-            let message = format!("the size of a batch of {count} × {len} overflows");
-            return Err(Error::new(ErrorKind::Overflow, "ntt", message));
-        };
-        if count > MAX_BATCH {
-            return Err(invalid(format!("a batch of {count} is past the limit of {MAX_BATCH}")));
-        }
-        if actual != needed {
-            return Err(invalid(format!(
-                "the {name} has {actual} elements, but a batch of {count} × {len} needs {needed}"
-            )));
-        }
-        Ok(())
+        check_batch(name, actual, self.batch.count(), 1 << log_len)
     }
 
     /// Transforms `input` into `output`, or `output` in place. It writes all of `output`.
@@ -126,10 +113,7 @@ impl<E: Element> Plan<E> {
         input: Option<View<'_, E>>,
         output: ViewMut<'_, E>,
     ) -> Result<()> {
-        if *stream.device() != self.device {
-            let (ours, theirs) = (&self.device, stream.device());
-            return Err(invalid(format!("the plan is for {ours}, but the stream is on {theirs}")));
-        }
+        check_device(&self.device, stream)?;
         self.check_len(
             "input",
             input.map_or(output.len(), |input| input.len()),
@@ -149,6 +133,7 @@ impl<E: Element> Plan<E> {
             inverse,
             input_mirrored: self.order.input_reversed() != inverse,
             output_mirrored: self.order.output_reversed() == inverse,
+            ..Task::ONE
         };
         let modulus = self.field.modulus;
         let shifts = self.coset.powers[usize::from(inverse)].get_or_init(|| {
@@ -169,6 +154,30 @@ impl<E: Element> Plan<E> {
                 })
             }
         }
+    }
+}
+
+/// Checks that a buffer of `actual` elements holds `count` members of `len`.
+pub(super) fn check_batch(name: &str, actual: usize, count: usize, len: usize) -> Result<()> {
+    let Some(needed) = count.checked_mul(len) else {
+        let message = format!("the size of a batch of {count} × {len} overflows");
+        return Err(Error::new(ErrorKind::Overflow, "ntt", message));
+    };
+    if count > MAX_BATCH {
+        return Err(invalid(format!("a batch of {count} is past the limit of {MAX_BATCH}")));
+    }
+    if actual != needed {
+        return Err(invalid(format!(
+            "the {name} has {actual} elements, but a batch of {count} × {len} needs {needed}"
+        )));
+    }
+    Ok(())
+}
+
+pub(super) fn check_device(ours: &Device, stream: &Stream) -> Result<()> {
+    match stream.device() {
+        theirs if theirs == ours => Ok(()),
+        theirs => Err(invalid(format!("the plan is for {ours}, but the stream is on {theirs}"))),
     }
 }
 

@@ -55,7 +55,7 @@ fn subset_products<E: Element>(modulus: &Modulus<E>, factors: &[E]) -> Result<Ve
     Ok(products)
 }
 
-fn with_room<T>(len: usize) -> Result<Vec<T>> {
+pub(super) fn with_room<T>(len: usize) -> Result<Vec<T>> {
     let mut vector = Vec::new();
     let refused = |cause| {
         Error::new(ErrorKind::OutOfMemory, "ntt", format!("out of memory for the roots: {cause}"))

@@ -5,8 +5,8 @@ use cudalane_ops::ntt::{Basis, Batch, Field, Lde, Ntt, Order};
 use num_bigint::BigUint;
 use testkit::{Context, Outcome, Rng, Suite, assert_error};
 
-use crate::checks::{in_place, out_of_place, same};
-use crate::reference::{Reference, big, element, place};
+use crate::exact::{big, draw, element, in_place, out_of_place, same};
+use crate::reference::{Reference, place};
 
 pub fn add(suite: &mut Suite) {
     suite.test("the_reference_is_the_definition", &[], reference_is_the_definition);
@@ -32,7 +32,7 @@ fn field_arithmetic() -> Outcome {
     let (reference, rng) = (Reference::new(Field::bls12_381()), &mut Rng::with_seed(5));
     let (field, p) = (&reference.field, &reference.p);
     for _ in 0..100 {
-        let (a, b, exponent) = (reference.draw(rng), [u64::MAX - rng.u64(..2); 4], rng.u64(..));
+        let (a, b, exponent) = (draw(rng, &reference.p), [u64::MAX - rng.u64(..2); 4], rng.u64(..));
         assert_eq!(big(field.add(a, b)), (big(a) + big(b)) % p);
         assert_eq!(big(field.mul(b, a)), big(a) * big(b) % p);
         assert_eq!(big(field.pow(a, exponent)), big(a).modpow(&exponent.into(), p));

@@ -1,51 +1,11 @@
-//! Runs a plan on known data, between guards.
+//! Runs a plan on known data, in every way.
 
-use cudalane::{Result, Stream, View, ViewMut};
+use cudalane::Stream;
 use cudalane_ops::ntt::{Batch, Element, Ntt};
-use testkit::{Context, Outcome, bail};
+use testkit::{Context, Outcome};
 
-use crate::reference::{ORDERS, lay_out, poison, reversals};
-
-/// Poisoned elements on either side of a buffer. An odd count also breaks its alignment.
-const GUARD: usize = 3;
-
-pub fn same<E: Element>(actual: &[E], expected: &[E]) -> Outcome {
-    assert_eq!(actual.len(), expected.len(), "the lengths differ");
-    if let Some(i) = actual.iter().zip(expected).position(|(a, e)| a != e) {
-        bail!("element {i} is {:?}, not {:?}", actual[i], expected[i]);
-    }
-    Ok(())
-}
-
-fn guarded<E: Element>(data: &[E]) -> Vec<E> {
-    [&[poison(); GUARD], data, &[poison(); GUARD]].concat()
-}
-
-/// Checks that `run` turns `start` into `expected`, and writes nothing around it.
-pub fn in_place<E: Element>(
-    stream: &Stream,
-    start: &[E],
-    expected: &[E],
-    run: impl FnOnce(ViewMut<'_, E>) -> Result<()>,
-) -> Outcome {
-    let mut data = stream.upload(&guarded(start))?;
-    run(data.slice_mut(GUARD..GUARD + start.len())?)?;
-    same(&stream.download(&data)?, &guarded(expected))
-}
-
-/// Checks that `run` writes `expected` over poison, and leaves `input` alone.
-pub fn out_of_place<E: Element>(
-    stream: &Stream,
-    input: &[E],
-    expected: &[E],
-    run: impl FnOnce(View<'_, E>, ViewMut<'_, E>) -> Result<()>,
-) -> Outcome {
-    let source = stream.upload(input)?;
-    in_place(stream, &vec![poison(); expected.len()], expected, |output| {
-        run(source.view(), output)
-    })?;
-    same(&stream.download(&source)?, input).context("the input changed")
-}
+use crate::exact::{in_place, out_of_place};
+use crate::reference::{ORDERS, lay_out, reversals};
 
 /// Checks every order, direction and placement of a plan on one batch.
 pub fn every_way<E: Element>(

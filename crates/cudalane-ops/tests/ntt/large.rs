@@ -5,8 +5,8 @@ use cudalane_ops::ntt::{Batch, Element, Field, Ntt, Order};
 use num_bigint::BigUint;
 use testkit::{Context, Outcome, Rng, Suite};
 
-use crate::checks::same;
-use crate::reference::{ORDERS, Reference, big, element, place, reversals};
+use crate::exact::{big, element, same};
+use crate::reference::{ORDERS, Reference, place, reversals};
 
 const TERMS: usize = 8;
 const SAMPLES: usize = 8;

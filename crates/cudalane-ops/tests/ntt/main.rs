@@ -2,7 +2,11 @@
 
 mod behaviour;
 mod checks;
+#[path = "../common/exact.rs"]
+mod exact;
+mod fips;
 mod large;
+mod negacyclic;
 mod reference;
 mod transforms;
 
@@ -47,5 +51,7 @@ fn main() -> Result<ExitCode> {
     }
     behaviour::add(&mut suite);
     large::add(&mut suite);
+    negacyclic::add(&mut suite);
+    fips::add(&mut suite);
     Ok(suite.run())
 }

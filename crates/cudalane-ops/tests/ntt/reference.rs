@@ -4,25 +4,12 @@ use cudalane_ops::ntt::{Batch, Element, Field, Order};
 use num_bigint::BigUint;
 use testkit::Rng;
 
+use crate::exact::{big, draw, element};
+
 pub const ORDERS: [Order; 4] = [Order::Nn, Order::Nr, Order::Rn, Order::Rr];
 
 /// Longer transforms split into even and odd terms, down to sums of this many.
 const LONGEST_DIRECT_SUM: usize = 4;
-
-pub fn big<E: Element>(x: E) -> BigUint {
-    BigUint::from_bytes_le(bytemuck::bytes_of(&x))
-}
-
-pub fn element<E: Element>(x: &BigUint) -> E {
-    let mut bytes = x.to_bytes_le();
-    bytes.resize(size_of::<E>(), 0);
-    bytemuck::pod_read_unaligned(&bytes)
-}
-
-/// An element that no result can be.
-pub fn poison<E: Element>() -> E {
-    bytemuck::pod_read_unaligned(&vec![0xff; size_of::<E>()])
-}
 
 pub struct Reference<E: Element> {
     pub field: Field<E>,
@@ -34,25 +21,12 @@ impl<E: Element> Reference<E> {
         Self { field, p: big(field.modulus()) }
     }
 
-    /// Half of the draws are the values at which carries and corrections happen.
-    pub fn draw(&self, rng: &mut Rng) -> E {
-        let word = |_| [0, u32::MAX, rng.u32(..)][rng.usize(..3)];
-        let patterned = BigUint::new((0..size_of::<E>() / 4).map(word).collect());
-        let x = match rng.u32(..6) {
-            0 => rng.u32(..2).into(),
-            1 => &self.p - rng.u32(1..3),
-            2 => patterned,
-            _ => BigUint::new((0..9).map(|_| rng.u32(..)).collect()),
-        };
-        element(&(x % &self.p))
-    }
-
     pub fn draws(&self, rng: &mut Rng, len: usize) -> Vec<E> {
-        (0..len).map(|_| self.draw(rng)).collect()
+        (0..len).map(|_| draw(rng, &self.p)).collect()
     }
 
     pub fn draw_shift(&self, rng: &mut Rng) -> E {
-        element(&(big(self.draw(rng)) % (&self.p - 2u32) + 2u32))
+        element(&(big(draw::<E>(rng, &self.p)) % (&self.p - 2u32) + 2u32))
     }
 
     pub fn root(&self, len: usize) -> BigUint {

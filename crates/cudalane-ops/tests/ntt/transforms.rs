@@ -4,8 +4,9 @@ use cudalane::Device;
 use cudalane_ops::ntt::{Basis, Batch, Element, Field, Lde, Ntt};
 use testkit::{Context, Outcome, Rng, Suite};
 
-use crate::checks::{every_way, out_of_place};
-use crate::reference::{ORDERS, Reference, element, lay_out, reversals};
+use crate::checks::every_way;
+use crate::exact::{element, out_of_place};
+use crate::reference::{ORDERS, Reference, lay_out, reversals};
 
 /// Adds the tests of one field, with lengths up to 2^`most_bits` or its own limit.
 pub fn add<E: Element>(suite: &mut Suite, name: &str, field: Field<E>, most_bits: u32) {

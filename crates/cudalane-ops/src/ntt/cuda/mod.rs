@@ -2,23 +2,22 @@
 //!
 //! `schedule` cuts the stages into passes. `tile` and `shared` lay each pass out as a `pass::Pass`,
 //! which drives the one kernel that each `variant` has for each direction. A few `short`
-//! transforms take a kernel of their own.
+//! transforms take a kernel of their own. `rns` runs the same passes with a modulus for each limb.
 
 mod pass;
+mod rns;
 mod schedule;
 mod shared;
 mod short;
 mod tile;
 mod variant;
 
-use std::collections::HashMap;
-use std::sync::{Arc, Mutex, PoisonError};
-
-use cudalane::{Attribute, Buffer, ErrorKind, Grid, Kernel, Result, Stream, Value, View, ViewMut};
-pub(crate) use variant::units;
+use cudalane::{Buffer, ErrorKind, Grid, Kernel, Result, Stream, Value, View, ViewMut};
+pub(super) use rns::RnsGpu;
+pub(crate) use variant::{rns_units, units};
 
 use self::pass::{PREFIX, ROW};
-use self::schedule::Route;
+use self::schedule::{Route, Schedules};
 use self::tile::Launch;
 use self::variant::Variant;
 use super::task::{MAX_LOG_LEN, Task};
@@ -26,27 +25,22 @@ use super::twiddles::{MAX_STAGES, Roots, Shifts};
 use crate::field::{Constants, Element, Modulus};
 use crate::jit;
 
-/// A plan forgets its schedules when it has this many, as batches of many sizes would make it.
-const MOST_SCHEDULES: usize = 256;
 /// The grid of the bit-reversal kernel covers at most this many elements at a time.
 const REVERSAL_THREADS: usize = 1 << 24;
 
 // Each stage adds at most one product to a value.
 const _: () = assert!(MAX_LOG_LEN <= Constants::MOST_TERMS);
 
-type Schedules = HashMap<(Task, Route), Arc<[Launch]>>;
-
 /// The kernels and tables of one field on one device. Arrays of two go forward, then inverse.
 pub(super) struct Gpu<E: Element> {
     variant: &'static Variant,
-    multiprocessors: u32,
     constants: Constants,
     kernels: [Kernel; 2],
     short: Kernel,
     reversal: Kernel,
     roots: [Buffer<E::Twiddle>; 2],
     low_root_bits: u32,
-    schedules: Mutex<Schedules>,
+    schedules: Schedules,
 }
 
 impl<E: Element> Gpu<E> {
@@ -61,14 +55,13 @@ impl<E: Element> Gpu<E> {
         let [forward, inverse] = roots;
         Ok(Self {
             variant,
-            multiprocessors: device.attribute(Attribute::MULTIPROCESSOR_COUNT)?,
             constants,
             kernels: [load("ntt_forward")?, load("ntt_inverse")?],
             short: load("ntt_short")?,
             reversal: load("ntt_reverse")?,
             roots: [stream.upload(&forward.tables)?, stream.upload(&inverse.tables)?],
             low_root_bits: forward.low_bits,
-            schedules: Mutex::default(),
+            schedules: Schedules::new(device, variant)?,
         })
     }
 
@@ -97,7 +90,7 @@ impl<E: Element> Gpu<E> {
         };
         let direct = |task: Task, mut output: ViewMut<'_, E>| {
             let mut source = input;
-            let passes = self.schedule(task, Route::Direct);
+            let passes = self.schedules.get(task, Route::Direct);
             passes.iter().try_for_each(|pass| launch(pass, source.take(), output.view_mut()))
         };
         if input.is_some() || task.input_mirrored == task.output_mirrored {
@@ -105,7 +98,7 @@ impl<E: Element> Gpu<E> {
         }
 
         // A pass that reorders writes other tiles than it reads, unless it is the only pass.
-        let passes = self.schedule(task, Route::ThroughScratch);
+        let passes = self.schedules.get(task, Route::ThroughScratch);
         let [first, middle @ .., last] = &*passes else { return direct(task, output) };
         let Some(mut scratch) = try_scratch::<E>(stream, output.len(), scratch_limit)? else {
             let straight = Task { input_mirrored: false, output_mirrored: false, ..task };
@@ -121,15 +114,6 @@ impl<E: Element> Gpu<E> {
         launch(last, Some(scratch.view()), output)
     }
 
-    fn schedule(&self, task: Task, route: Route) -> Arc<[Launch]> {
-        let mut schedules = self.schedules.lock().unwrap_or_else(PoisonError::into_inner);
-        if schedules.len() == MOST_SCHEDULES {
-            schedules.clear();
-        }
-        let make = || schedule::passes(&task, route, self.variant, self.multiprocessors).into();
-        schedules.entry((task, route)).or_insert_with(make).clone()
-    }
-
     fn launch(
         &self,
         stream: &Stream,
@@ -139,20 +123,18 @@ impl<E: Element> Gpu<E> {
         source: Option<View<'_, E>>,
         destination: ViewMut<'_, E>,
     ) -> Result<()> {
-        let Launch { mut pass, blocks, threads, shared_bytes } = *launch;
+        let mut pass = launch.pass;
         pass.low_root_bits = self.low_root_bits;
         let (first_stage, stages) = (pass.bits[PREFIX] as usize, pass.bits[ROW] as usize);
         let powers = powers(&shifts.stages[first_stage..][..stages]);
 
         let direction = usize::from(task.inverse);
-        let grid =
-            Grid::new(blocks, threads).shared_memory(shared_bytes as usize).overlap_previous(true);
         let (roots, constants) = (&self.roots[direction], Value(self.constants));
         let arguments =
             (source, destination, roots, Value(pass), constants, powers, Value(shifts.scale));
         // SAFETY: the pass addresses only the task's elements, whose counts the buffers have, and
         // roots for a length no greater than the tables'. The kernel waits for the previous one.
-        unsafe { stream.launch(&self.kernels[direction], grid, arguments) }
+        unsafe { stream.launch(&self.kernels[direction], launch.grid(task), arguments) }
     }
 
     fn reverse(&self, stream: &Stream, task: &Task, data: ViewMut<'_, E>) -> Result<()> {

@@ -1,7 +1,13 @@
 //! Cuts a task's stages into passes, and sizes their tiles.
 
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex};
+
+use cudalane::{Attribute, Device, Result};
+
 use super::tile::{Launch, SECTOR_BYTES, Span};
 use super::variant::Variant;
+use crate::jit::lock;
 use crate::ntt::task::Task;
 
 /// A tile that is spread out grows until its pieces are this long.
@@ -10,6 +16,8 @@ const SHORTEST_PIECE_BYTES: u32 = 64;
 const FEWEST_THREAD_BITS: u32 = 6;
 /// The threads on each multiprocessor at which a pass counts as filling the device.
 const FILLING_THREADS: u64 = 768;
+/// A plan forgets its schedules when it has this many, as batches of many sizes would make it.
+const MOST_SCHEDULES: usize = 256;
 
 /// Where the data lies between passes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -20,13 +28,33 @@ pub(super) enum Route {
     ThroughScratch,
 }
 
-/// The passes of `task`, in the order that they run.
-pub(super) fn passes(
-    task: &Task,
-    route: Route,
-    variant: &Variant,
+type Passes = Arc<[Launch]>;
+
+/// The passes of the tasks that a plan has run.
+pub(super) struct Schedules {
+    variant: &'static Variant,
     multiprocessors: u32,
-) -> Vec<Launch> {
+    known: Mutex<HashMap<(Task, Route), Passes>>,
+}
+
+impl Schedules {
+    pub(super) fn new(device: &Device, variant: &'static Variant) -> Result<Self> {
+        let multiprocessors = device.attribute(Attribute::MULTIPROCESSOR_COUNT)?;
+        Ok(Self { variant, multiprocessors, known: Mutex::default() })
+    }
+
+    pub(super) fn get(&self, task: Task, route: Route) -> Passes {
+        let mut known = lock(&self.known);
+        if known.len() == MOST_SCHEDULES {
+            known.clear();
+        }
+        let make = || passes(&task, route, self.variant, self.multiprocessors).into();
+        known.entry((task, route)).or_insert_with(make).clone()
+    }
+}
+
+/// The passes of `task`, in the order that they run.
+fn passes(task: &Task, route: Route, variant: &Variant, multiprocessors: u32) -> Vec<Launch> {
     let mut first_stage = task.log_factor;
     let span = |stages| {
         first_stage += stages;
@@ -48,7 +76,7 @@ pub(super) fn passes(
         let mut launch = tiled(task, variant, multiprocessors, span);
         launch.pass.is_first = is_first.into();
         launch.pass.is_last = is_last.into();
-        launch.pass.fills_device = (launch.blocks * u64::from(launch.threads)
+        launch.pass.fills_device = (launch.blocks * task.limbs as u64 * u64::from(launch.threads)
             >= FILLING_THREADS * u64::from(multiprocessors))
         .into();
         launch.pass.descending = (i % 2) as u32;
@@ -99,14 +127,15 @@ fn tiled(task: &Task, variant: &Variant, multiprocessors: u32, span: Span) -> La
         || !task.interleaved
             && !span.destination_mirrored
             && !span.source_mirrored
-            && span.first_stage + span.stages == task.log_len;
+            && span.first_stage + span.stages == task.log_len - task.log_residue;
     let [least, wanted] = match is_contiguous {
-        true => [span.stages; 2],
+        true => [span.stages + task.log_residue; 2],
         false => [SECTOR_BYTES as u32, SHORTEST_PIECE_BYTES].map(with_pieces),
     };
     let mut bits = wanted.clamp(variant.tile_bits, variant.most_tile_bits);
     let least = least.max(variant.log_points + FEWEST_THREAD_BITS);
-    while bits > least && (task.batch << task.log_len >> bits) <= multiprocessors as usize / 2 {
+    let elements = (task.batch * task.limbs) << task.log_len;
+    while bits > least && elements >> bits <= multiprocessors as usize / 2 {
         bits -= 1;
     }
     Launch::new(task, variant, span, bits)
@@ -141,26 +170,24 @@ mod tests {
                     inverse,
                     input_mirrored,
                     output_mirrored,
+                    ..Task::ONE
                 };
-                let passes = passes(
-                    &task,
-                    if scratch { Route::ThroughScratch } else { Route::Direct },
-                    &variant,
-                    40,
-                );
-                assert_eq!(
-                    passes.iter().map(|launch| launch.pass.bits[ROW]).sum::<u32>(),
-                    task.stages()
-                );
-                for Launch { pass, blocks, threads, shared_bytes } in passes {
-                    assert!(pass.bits[ROW] > 0 || task.stages() == 0, "{task:?}");
-                    assert!(pass.bits.iter().all(|&bits| bits <= u32::BITS), "{task:?}");
-                    assert!(
-                        threads << variant.log_points <= 1 << variant.most_tile_bits,
-                        "{task:?}"
-                    );
-                    assert!(shared_bytes <= SHARED_BYTES && blocks < 1 << 31, "{task:?}");
-                }
+                let route = if scratch { Route::ThroughScratch } else { Route::Direct };
+                assert_fits(&task, route, &variant);
+            }
+        }
+    }
+
+    #[test]
+    fn every_pass_of_a_ring_fits_the_smallest_gpu() {
+        let shapes = [(1, 1), (1, 32), (3, 5), (1000, 2)];
+        for (variant, (batch, limbs)) in
+            [NARROW, MEDIUM].into_iter().flat_map(|v| shapes.map(|s| (v, s)))
+        {
+            for (log_len, flags) in (0..=24).flat_map(|n| (0..8).map(move |f| (n, f))) {
+                let (log_residue, inverse) = (log_len.min(flags / 2), flags % 2 == 1);
+                let task = Task { log_len, log_residue, batch, limbs, inverse, ..Task::ONE };
+                assert_fits(&task, Route::Direct, &variant);
             }
         }
     }
@@ -170,15 +197,8 @@ mod tests {
         for (log_len, flags) in (1..=30).flat_map(|n| (0..16).map(move |f| (n, f))) {
             let [interleaved, input_mirrored, output_mirrored, scratch] =
                 std::array::from_fn(|bit| flags >> bit & 1 == 1);
-            let forward = Task {
-                log_len,
-                log_factor: 0,
-                batch: 1,
-                interleaved,
-                inverse: false,
-                input_mirrored,
-                output_mirrored,
-            };
+            let forward =
+                Task { log_len, interleaved, input_mirrored, output_mirrored, ..Task::ONE };
             let inverse = Task {
                 inverse: true,
                 input_mirrored: output_mirrored,
@@ -189,6 +209,17 @@ mod tests {
             for variant in [NARROW, MEDIUM, WIDE] {
                 assert_eq!(split(&forward, route, &variant), split(&inverse, route, &variant));
             }
+        }
+    }
+
+    fn assert_fits(task: &Task, route: Route, variant: &Variant) {
+        let passes = passes(task, route, variant, 40);
+        assert_eq!(passes.iter().map(|launch| launch.pass.bits[ROW]).sum::<u32>(), task.stages());
+        for Launch { pass, blocks, threads, shared_bytes } in passes {
+            assert!(pass.bits[ROW] > 0 || task.stages() == 0, "{task:?}");
+            assert!(pass.bits.iter().all(|&bits| bits <= u32::BITS), "{task:?}");
+            assert!(threads << variant.log_points <= 1 << variant.most_tile_bits, "{task:?}");
+            assert!(shared_bytes <= SHARED_BYTES && blocks < 1 << 31, "{task:?}");
         }
     }
 

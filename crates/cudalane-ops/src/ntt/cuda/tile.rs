@@ -2,6 +2,8 @@
 
 use std::array::from_fn;
 
+use cudalane::Grid;
+
 use super::pass::{Bits, MEMBER, PREFIX, Pass, ROW, Round, SUFFIX, Side};
 use super::shared;
 use super::variant::Variant;
@@ -49,6 +51,12 @@ impl Launch {
         let shared_bytes = shared::arrange(&mut pass, variant);
         Self { pass, blocks, threads: 1 << pass.tile_bits.iter().sum::<u32>(), shared_bytes }
     }
+
+    /// Each of the task's limbs gets a row of blocks.
+    pub(super) fn grid(&self, task: &Task) -> Grid {
+        let grid = Grid::new((self.blocks as usize, task.limbs), self.threads);
+        grid.shared_memory(self.shared_bytes as usize).overlap_previous(true)
+    }
 }
 
 struct Layout<'a> {
@@ -73,7 +81,7 @@ impl Layout<'_> {
             let member = if self.task.interleaved {
                 size
             } else {
-                size << (prefix_bits + stages + suffix_bits)
+                (size * self.task.limbs as u64) << (prefix_bits + stages + suffix_bits)
             };
             let mut strides = match mirrored {
                 false => [member, unit << (stages + suffix_bits), unit, unit << suffix_bits],

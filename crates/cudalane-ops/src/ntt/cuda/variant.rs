@@ -1,8 +1,9 @@
 //! The compiled kernels, and the tiles that suit each.
 
 use super::pass::{Bits, Pass, Round, Side};
+use super::rns;
 use super::short::Short;
-use crate::field::Constants;
+use crate::field::{Constants, Pointwise};
 use crate::jit::{Family, Twin, Unit, files};
 use crate::ntt::twiddles::MAX_STAGES;
 
@@ -70,28 +71,39 @@ pub(super) const WIDE: Variant = Variant {
 /// The `TRIMS` with which `Prime256` serves every prime.
 const MOST_TRIMS: usize = 2;
 
-impl Variant {
-    fn unit(&self, name: &'static str, field: &str) -> Unit {
-        let files = files![
-            "../kernels/ntt.cu",
-            "../kernels/butterfly.cuh",
+/// The files of a unit that includes `stages.cuh`.
+macro_rules! with_headers {
+    ($($path:literal),+) => {
+        files![
+            $($path,)+
             "../../field/kernels/carry.cuh",
             "../../field/kernels/fields.cuh",
+            "../../field/kernels/pieces.cuh",
+            "../kernels/butterfly.cuh",
             "../kernels/pass.cuh",
             "../kernels/rows.cuh",
-            "../kernels/short.cuh",
-        ];
-        const TWINS: &[Twin] =
-            &[Bits::TWIN, Side::TWIN, Round::TWIN, Pass::TWIN, Short::TWIN, Constants::TWIN];
-        Unit::new(Family::Portable, name, files)
-            .twins(TWINS)
-            .expects("sizeof(Element)", self.element_bytes as usize)
+            "../kernels/stages.cuh",
+        ]
+    };
+}
+
+impl Variant {
+    /// What every unit that includes `stages.cuh` needs.
+    fn with_passes(&self, unit: Unit, field: &str) -> Unit {
+        unit.expects("sizeof(Element)", self.element_bytes as usize)
             .expects("sizeof(Twiddle)", self.twiddle_bytes as usize)
-            .expects("sizeof(Shifts)", (MAX_STAGES * self.element_bytes) as usize)
             .define("FIELD", field)
             .define("LOG_POINTS", self.log_points)
             .define("MAX_THREADS", 1 << (self.most_tile_bits - self.log_points))
             .define("MIN_BLOCKS", self.resident_blocks)
+    }
+
+    fn unit(&self, name: &'static str, field: &str) -> Unit {
+        const TWINS: &[Twin] =
+            &[Bits::TWIN, Side::TWIN, Round::TWIN, Pass::TWIN, Short::TWIN, Constants::TWIN];
+        let files = with_headers!["../kernels/ntt.cu", "../kernels/short.cuh"];
+        self.with_passes(Unit::new(Family::Portable, name, files).twins(TWINS), field)
+            .expects("sizeof(Shifts)", (MAX_STAGES * self.element_bytes) as usize)
             .define("MOST_SHORT_THREADS", 1 << self.most_short_bits)
     }
 }
@@ -110,6 +122,21 @@ fn prime_256(trims: usize) -> Unit {
 
 pub(crate) fn units() -> impl Iterator<Item = Unit> {
     [prime_31(), prime_64(true), prime_64(false)].into_iter().chain((0..=MOST_TRIMS).map(prime_256))
+}
+
+/// The kernels of a ring whose words have this size.
+pub(super) fn for_rns(word_bytes: usize) -> (&'static Variant, Unit) {
+    let (variant, field) =
+        if word_bytes == 4 { (&NARROW, "Prime31") } else { (&MEDIUM, "Prime64") };
+    let unit = Unit::new(Family::Portable, "ntt-rns", with_headers!["../kernels/rns.cu"])
+        .twins(&rns::TWINS)
+        .expects("ADD", Pointwise::Add as usize)
+        .expects("MUL", Pointwise::Mul as usize);
+    (variant, variant.with_passes(unit, field))
+}
+
+pub(crate) fn rns_units() -> impl Iterator<Item = Unit> {
+    [4, 8].into_iter().map(|word_bytes| for_rns(word_bytes).1)
 }
 
 /// The fastest kernel for a modulus.

@@ -1,7 +1,7 @@
 // A whole short transform in one block, for calls too small to fill the GPU.
 //
 // Their time is one thread's chain of multiplications. So here each thread moves one element and
-// makes one twiddle, and then takes at most one butterfly in each stage. The graph is ntt.cu's.
+// makes one twiddle, and then takes at most one butterfly in each stage. The graph is stages.cuh's.
 #pragma once
 
 #include "butterfly.cuh"
