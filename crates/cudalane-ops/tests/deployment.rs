@@ -6,7 +6,8 @@
 use std::process::ExitCode;
 
 use cudalane::{Buffer, Device, ErrorKind, Result, Stream};
-use cudalane_ops::ntt::{Element, Field, Lde, Ntt, Order};
+use cudalane_ops::field::Vectors;
+use cudalane_ops::ntt::{Element, Field, Lde, Negacyclic, Ntt, Order, Ring, Word};
 use cudalane_ops::{Attention, Conv, ConvWeights, Gemm, Kernels, Operation};
 use testkit::{Context, Need, Outcome, Rng, Suite, assert_error, gaussian, relative_error, sim};
 
@@ -52,7 +53,18 @@ fn transforms<E: Element>(stream: &Stream, field: Field<E>) -> Result<Vec<u8>> {
     let (mut data, mut extended) = (stream.upload(&powers)?, stream.zeros(2 * LEN)?);
     Ntt::new(stream, &field, LEN)?.with_order(Order::Rn).inverse_in_place(stream, &mut data)?;
     Lde::new(stream, &field, LEN, 2)?.extend(stream, &data, &mut extended)?;
+    Vectors::new(&field).invert_in_place(stream, &mut extended)?;
     stream.download(extended.view().cast()?)
+}
+
+fn rings<E: Word + From<u32>>(stream: &Stream) -> Result<Vec<u8>> {
+    let plan =
+        Negacyclic::new(stream, &Ring::new(256, &[3329, 7681].map(E::from)).with_residue_len(2))?;
+    let values: Vec<E> = (0..512).map(E::from).collect();
+    let (x, mut y) = (stream.upload(&values)?, stream.zeros(512)?);
+    plan.forward(stream, &x, &mut y)?;
+    plan.mul_in_place(stream, &mut y, &x)?;
+    stream.download(y.view().cast()?)
 }
 
 type Results = (Vec<Vec<f32>>, Vec<Vec<u8>>);
@@ -72,6 +84,8 @@ fn run(device: &Device, kernels: Kernels) -> Result<Results> {
         transforms(&stream, Field::goldilocks())?,
         transforms(&stream, Field::bn254())?,
         transforms(&stream, Field::bls12_381())?,
+        rings::<u32>(&stream)?,
+        rings::<u64>(&stream)?,
     ];
     Ok((outputs.iter().map(|output| stream.download(output)).collect::<Result<_>>()?, exact))
 }
