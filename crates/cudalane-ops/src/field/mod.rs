@@ -8,7 +8,7 @@
 // what the transforms add for the three public sizes. `kernels/` has the same for the device.
 mod constants;
 mod element;
-mod finite;
+pub(crate) mod finite;
 pub(crate) mod limbs;
 mod modulus;
 mod prime;
