@@ -216,7 +216,7 @@ pub fn hidden_outliers(target: &Target) -> Outcome {
     })
 }
 
-/// A row that depends on a NaN is NaN. Other rows are right, except that V's reaches its whole head.
+/// A row that depends on a NaN is NaN. Other rows are right.
 pub fn nan_and_infinity(target: &Target) -> Outcome {
     on_shapes(true, |plain, _| {
         let exact = reference::exact(&plain);
@@ -234,7 +234,7 @@ pub fn nan_and_infinity(target: &Target) -> Outcome {
             let result = case.run(target)?;
             let reached = result[(last + 1) * dimension - 3];
             ensure!(reached == value || reached.is_nan() && value.is_nan(), "{case}: {reached}");
-            check_rows(&case, &result, &exact, |head, query| head >= 2 || !in_v && query < last)?;
+            check_rows(&case, &result, &exact, |head, query| head >= 2 || query < last)?;
         }
         Ok(())
     })

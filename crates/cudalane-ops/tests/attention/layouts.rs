@@ -3,17 +3,20 @@
 use cudalane_ops::Attention;
 use testkit::{Outcome, Rng, ensure};
 
-use crate::case::{Case, Layout, POISON, TOLERANCE, within};
+use crate::case::{Case, POISON, TOLERANCE, within};
 use crate::common::Target;
+use crate::number::Number;
+use crate::options::DENSE;
+use crate::placement::Layout;
 use crate::reference;
 
-pub fn every_kernel(target: &Target) -> Outcome {
+pub fn every_kernel<T: Number>(target: &Target) -> Outcome {
     let mut rng = Rng::with_seed(1);
     for shape in include!("shapes.rs") {
         let mut case = Case::new(shape, 1, false, &mut rng);
-        case.check_in(target, &[[Layout::SequenceFirst; 4]])?;
+        case.check_as::<T>(target, &[[Layout::SequenceFirst; 4]])?;
         case.causal = true;
-        case.check_in(target, &[[Layout::Gaps(1); 4]])?;
+        case.check_as::<T>(target, &[[Layout::Gaps(1); 4]])?;
     }
     Ok(())
 }
@@ -29,7 +32,7 @@ pub fn seeded_shapes(target: &Target) -> Outcome {
     Ok(())
 }
 
-pub fn edges_of_tiles(target: &Target) -> Outcome {
+pub fn edges_of_tiles<T: Number>(target: &Target) -> Outcome {
     let mut rng = Rng::with_seed(3);
     for edge in [8, 16, 32, 64, 128, 192, 256] {
         for size in [edge - 1, edge, edge + 1] {
@@ -42,7 +45,7 @@ pub fn edges_of_tiles(target: &Target) -> Outcome {
             ];
             for shape in shapes.into_iter().chain([[300, 2, 1, 3, dimension]]) {
                 for causal in [false, true] {
-                    Case::new(shape, 1, causal, &mut rng).check(target)?;
+                    Case::new(shape, 1, causal, &mut rng).check_as::<T>(target, DENSE)?;
                 }
             }
         }
@@ -96,13 +99,14 @@ pub fn zero_sizes(target: &Target) -> Outcome {
     Ok(())
 }
 
-pub fn repeatable_bits(target: &Target) -> Outcome {
+pub fn repeatable_bits<T: Number>(target: &Target) -> Outcome {
     let mut rng = Rng::with_seed(6);
     for shape in [[2, 3, 500, 600, 64], [1, 2, 2, 9000, 100], [50, 8, 5, 6, 16]] {
         let case = Case::new(shape, 2, true, &mut rng);
-        let first = case.run(target)?;
+        let run = || case.run_as::<T>(target, DENSE[0]).map(|results| results.out);
+        let first = run()?;
         for _ in 0..3 {
-            ensure!(case.run(target)? == first, "{case}");
+            ensure!(run()? == first, "{case}");
         }
     }
     Ok(())

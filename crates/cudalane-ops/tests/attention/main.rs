@@ -6,22 +6,24 @@ mod case;
 #[path = "../common/mod.rs"]
 mod common;
 mod layouts;
+mod number;
+mod options;
+mod placement;
 mod reference;
 mod resources;
 
 use std::process::ExitCode;
 
 use common::{Test, everywhere, on_families};
+use cudalane_ops::{bf16, f16};
+use number::Number;
 use testkit::{Need, Suite};
 
 const EVERYWHERE: &[(&str, Test)] = &[
-    ("every_kernel", layouts::every_kernel),
     ("seeded_shapes", layouts::seeded_shapes),
-    ("edges_of_tiles", layouts::edges_of_tiles),
     ("rows_that_see_no_key", layouts::rows_that_see_no_key),
     ("broadcast_keys", layouts::broadcast_keys),
     ("zero_sizes", layouts::zero_sizes),
-    ("repeatable_bits", layouts::repeatable_bits),
     ("reciprocal_scales", accuracy::reciprocal_scales),
     ("reciprocal_scales_by_channel", accuracy::reciprocal_scales_by_channel),
     ("scaled_rows", accuracy::scaled_rows),
@@ -38,11 +40,31 @@ const EVERYWHERE: &[(&str, Test)] = &[
     ("chained_calls", resources::chained_calls),
 ];
 
+fn in_type<T: Number>(suite: &mut Suite, type_name: &str) {
+    let tests: &[(&str, Test)] = &[
+        ("every_kernel", layouts::every_kernel::<T>),
+        ("edges_of_tiles", layouts::edges_of_tiles::<T>),
+        ("repeatable_bits", layouts::repeatable_bits::<T>),
+        ("each_option", options::each_option::<T>),
+        ("seeded_options", options::seeded_options::<T>),
+        ("serving", options::serving::<T>),
+        ("hidden_keys_cannot_reach_the_result", options::hidden_keys_cannot_reach_the_result::<T>),
+        ("finite_masks_and_caps_of_any_size", options::finite_masks_and_caps_of_any_size::<T>),
+        ("empty_axes", options::empty_axes::<T>),
+    ];
+    for &(name, test) in tests {
+        everywhere(suite, &format!("{type_name}::{name}"), test);
+    }
+}
+
 fn main() -> ExitCode {
     let mut suite = Suite::new();
     for &(name, test) in EVERYWHERE {
         everywhere(&mut suite, name, test);
     }
+    in_type::<f32>(&mut suite, "f32");
+    in_type::<bf16>(&mut suite, "bf16");
+    in_type::<f16>(&mut suite, "f16");
     on_families(&mut suite, "past_32_bits", resources::past_32_bits);
     suite.on_gpu("dry_run_matches_the_gpu", &[Need::Hopper], resources::dry_run_matches_the_gpu);
     suite.on_devices("defaults", arguments::defaults);

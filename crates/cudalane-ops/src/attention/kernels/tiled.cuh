@@ -289,6 +289,17 @@ struct Rows {
   }
 };
 
+// Writes this owner's share of a row's `sums`, times `normalise`.
+template <typename T>
+__device__ __forceinline__ void store_row(const Problem& problem, const float4* sums,
+                                          const Partial& softmax, float normalise, T* target) {
+#pragma unroll 1
+  for (u32 quad = threadIdx.x % OWNERS; quad * 4 < problem.value_dimension; quad += OWNERS) {
+    store_channels(target, quad * 4, problem.value_dimension, problem.aligned,
+                   softmax.total == 0.0f ? float4{} : sums[quad] * normalise);
+  }
+}
+
 // How many subtiles cover `channels`. Even none take one.
 __device__ __forceinline__ u32 subtiles_for(u32 channels) {
   return SUBTILES == 1 ? 1 : max(ceil_div(channels, SUBTILE_CHANNELS), 1u);
@@ -348,20 +359,15 @@ __device__ __forceinline__ void attend(Shared& shared, const Problem& problem, c
   const Partial softmax = rows.hand_to_owners(shared, weight_factor(problem, factor));
   if (owned_row >= head.rows(problem)) return;
   const bool leads = threadIdx.x % OWNERS == 0;
-  const auto store = [&](auto* target, float normalise) {
-#pragma unroll 1
-    for (u32 quad = threadIdx.x % OWNERS; quad * 4 < problem.value_dimension; quad += OWNERS) {
-      store_channels(target, quad * 4, problem.value_dimension, problem.aligned,
-                     softmax.total == 0.0f ? float4{} : owned_quads[quad] * normalise);
-    }
-  };
   if (partials) {
     const u64 piece = split.piece(problem, head_index, owned_row);
     if (leads) partials[piece] = softmax;
-    store(static_cast<float*>(out) + piece * problem.value_dimension, 1.0f);
+    store_row(problem, owned_quads, softmax, 1.0f,
+              static_cast<float*>(out) + piece * problem.value_dimension);
   } else {
     if (leads) head.store_log_sum_exp(problem, owned_row, softmax.offset(), softmax.total);
-    store(static_cast<T*>(out) + head.row(problem, problem.out, owned_row), 1.0f / softmax.total);
+    store_row(problem, owned_quads, softmax, 1.0f / softmax.total,
+              static_cast<T*>(out) + head.row(problem, problem.out, owned_row));
   }
 }
 
