@@ -7,21 +7,21 @@
 // split-K.
 
 #include "cp_async.cuh"
-#include "output.cuh"
 #include "mma_half.cuh"
+#include "output.cuh"
 
 constexpr int K_BLOCK = 32;
 constexpr int WARPS = 4;
 constexpr int THREADS = WARPS * WARP;
-constexpr int WARPS_ACROSS = SIDE / RUN;
+constexpr int WARPS_ACROSS = SIDE / PATCH_COLUMNS;
 constexpr int PATCHES = TILE_ROWS / PATCH_ROWS / (WARPS / WARPS_ACROSS);
 // A fragment is 16 rows of an operand by 16 of k.
-constexpr int B_FRAGMENTS = 2 * RUN / 16;
+constexpr int B_FRAGMENTS = 2 * PATCH_COLUMNS / 16;
 constexpr int CHUNK_BYTES = 16;
+constexpr int VECTOR = VECTOR_LENGTH<Element>;
 constexpr int A_BYTES = TILE_ROWS * K_BLOCK * sizeof(Element);
 constexpr int STAGE_BYTES = A_BYTES + TILE_COLUMNS * K_BLOCK * sizeof(Element);
 constexpr int SHARED_BYTES = STAGES * STAGE_BYTES;
-static_assert(SHARED_BYTES >= WARPS * PATCH_BYTES);
 
 // Where the 8 elements from (row, k) on lie in a k-block of ROWS, along whichever is contiguous.
 // The swizzles free cp.async and ldmatrix of bank conflicts.
@@ -144,7 +144,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
   const Reader<TILE_ROWS, PATCHES> read_a(problem.a, matrix % 2, matrix / 2,
                                           [&](int i) { return row + i * PATCH_ROWS; });
   const Reader<TILE_COLUMNS, B_FRAGMENTS> read_b(problem.b, matrix / 2, matrix % 2, [&](int i) {
-    return i / 2 * SIDE + run * RUN + i % 2 * 16;
+    return i / 2 * SIDE + run * PATCH_COLUMNS + i % 2 * 16;
   });
 
   int unrequested = split.length(problem);
@@ -168,10 +168,6 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
   u32 stage = 0, idle = 0;
 #pragma unroll 1
   for (; idle < SHARED_BYTES - STAGE_BYTES; idle += STAGE_BYTES) request(idle);
-  const Output output{c + blockIdx.y * split.stride, bias, residual};
-#pragma unroll 1
-  for (int i = 0; i < PATCHES && run == 0; ++i)
-    Addends::prefetch(output, problem, tile, row + i * PATCH_ROWS);
   wait_for_async_groups<STAGES - 2>();
   __syncthreads();
   read(stage, 0);
@@ -188,29 +184,26 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
     read(stage, 0);
     fragments[1].multiply(sums);
   }
-  __syncthreads();
 
-  const u32 staged = ring + warp * PATCH_BYTES;
+  // The sums rotate through one copy of the epilogue.
+  const Output output{c + blockIdx.y * split.stride, bias, residual};
 #pragma unroll 1
   for (int i = 0; i < PATCHES; ++i) {
-    const Patch patch(problem, tile, row + i * PATCH_ROWS, run);
-    if (patch.rows <= 0) break;
-
+    PatchSums sides[2];
 #pragma unroll
-    for (int j = 0; j < PATCHES * 2 * B_FRAGMENTS; ++j) {
-      const int candidate = j / (2 * B_FRAGMENTS), column = j % (2 * B_FRAGMENTS) * MMA_N;
-      if (candidate == i)
-        stage_sums(staged, column / RUN, column % RUN, sums[candidate][column / MMA_N]);
+    for (int j = 0; j < 2 * PATCH_SUMS; ++j) {
+      sides[j / PATCH_SUMS][j % PATCH_SUMS] = sums[0][j / 4][j % 4];
+#pragma unroll
+      for (int next = 1; next < PATCHES; ++next)
+        sums[next - 1][j / 4][j % 4] = sums[next][j / 4][j % 4];
     }
-    __syncwarp();
-    if (tiling.stores == SINGLES) {
-      write_singles(output, problem, patch, staged);
-    } else {
-      write_vectors(
-          output, problem, patch,
-          [&](float (&x)[LANE_VALUES], int side) { read_run(x, staged, side); },
-          [&](int side) { return Addends::request(output, problem, patch, side); });
+#pragma unroll 1
+    for (int side = 0; side < (problem.gated ? 1 : 2); ++side) {
+      const int column = tile.column + side * SIDE + run * PATCH_COLUMNS;
+      write_patch(sides[0], sides[1], {tile.batch, tile.row + row + i * PATCH_ROWS, column}, output,
+                  problem, tiling.stores);
+#pragma unroll
+      for (int j = 0; j < PATCH_SUMS; ++j) sides[0][j] = sides[1][j];
     }
-    __syncwarp();
   }
 }

@@ -4,7 +4,6 @@ use bytemuck::{Pod, Zeroable};
 use cudalane::{Buffer, Grid, Implicit, Result, Value, View};
 
 use super::{Alignment, Cluster, SWIZZLE_ROW, Schedule, layout};
-use crate::Activation;
 use crate::gemm::call::{Call, Resources};
 use crate::gemm::kernels::copy::Lines;
 use crate::gemm::kernels::reduce;
@@ -14,13 +13,13 @@ use crate::plan::Target;
 use crate::tensor_map::{Swizzle, TensorMap};
 
 /// A warp writes this many rows of C.
-const PATCH_ROWS: usize = 16;
+pub const PATCH_ROWS: usize = 16;
 
 /// As in `output.cuh`.
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Stores {
     Singles,
-    Vectors,
+    Pairs,
     Tiles,
 }
 
@@ -33,18 +32,20 @@ pub struct Tiling {
     across: u32,
     pair: u32,
     sharers: u32,
+    a_box: u32,
+    b_box: u32,
     stores: u32,
     b_is_constant: u32,
 }
 
 impl Tiling {
     pub const TWIN: Twin =
-        twin!(Tiling { count, down, across, pair, sharers, stores, b_is_constant });
+        twin!(Tiling { count, down, across, pair, sharers, a_box, b_box, stores, b_is_constant });
 }
 
 /// The columns in one TMA store from a tile of so many.
-pub fn store_columns(columns: usize) -> usize {
-    if columns.is_multiple_of(SWIZZLE_ROW) { SWIZZLE_ROW } else { SWIZZLE_ROW / 2 }
+pub fn piece_columns(columns: usize) -> usize {
+    if (columns / 2).is_multiple_of(SWIZZLE_ROW) { SWIZZLE_ROW } else { SWIZZLE_ROW / 2 }
 }
 
 impl Schedule {
@@ -65,32 +66,24 @@ impl Schedule {
         reduce::run(call, self.split, resources, |call| self.launch(call, &resources.target))
     }
 
-    fn stores(&self, call: &Call) -> Stores {
-        let problem = &call.problem;
-        let is_plain = call.bias.or(call.residual).is_none()
-            && problem.beta == 0.0
-            && problem.activation == Activation::number(None)
-            && !problem.is_gated()
-            && !problem.c_is_f32();
-        let has_whole_sums = !matches!(self.cluster, Cluster::SplitK(_));
-        match Alignment::of(call).vectors {
-            true if is_plain && has_whole_sums && self.tile.is_hopper() => Stores::Tiles,
-            true => Stores::Vectors,
-            false => Stores::Singles,
-        }
-    }
-
     /// A and B are aligned.
     fn launch(&self, call: Call, target: &Target) -> Result<()> {
-        let (tile, stores, [pair, sharers]) = (self.tile, self.stores(&call), self.cluster.sizes());
+        let (tile, stores, [pair, sharers]) =
+            (self.tile, Alignment::of(&call).stores(self.tile), self.cluster.sizes());
         let Call { stream, problem, a, b, b_is_constant, bias, residual, c, .. } = call;
         let [down, across] = tile.sides(&problem, pair);
+        let rows = |operand: Operand, rows| if operand.is_k_major() { rows } else { SWIZZLE_ROW };
+        let is_in_sides = pair > 1 || problem.is_gated();
+        let (a_box, b_box) =
+            (rows(problem.a, tile.rows), rows(problem.b, tile.columns >> u8::from(is_in_sides)));
         let tiling = Value(Tiling {
             count: tile.count(&problem, pair) as u32,
             down: down as u32,
             across: across as u32,
             pair: pair as u32,
             sharers: sharers as u32,
+            a_box: a_box as u32,
+            b_box: b_box as u32,
             stores: stores as u32,
             b_is_constant: b_is_constant.into(),
         });
@@ -111,23 +104,21 @@ impl Schedule {
             TensorMap::tiled(memory.cast::<u16>()?, sizes, strides, [columns, rows, 1], swizzle)
                 .map(Value)
         };
-        let loads = |operand: Operand, rows| {
-            [SWIZZLE_ROW, if operand.is_k_major() { rows } else { SWIZZLE_ROW }]
-        };
         let [of_a, of_b] = layout::lines(&problem);
-        let a_map = map(a, of_a.axes(), loads(problem.a, tile.rows))?;
-        let b_map = map(b, of_b.axes(), loads(problem.b, tile.columns / 2))?;
-        let c_map = match stores {
-            Stores::Tiles => {
-                map(c.view(), layout::c_axes(&problem), [store_columns(tile.columns), PATCH_ROWS])?
-            }
-            Stores::Vectors | Stores::Singles => Value(TensorMap::zeroed()),
+        let a_map = map(a, of_a.axes(), [SWIZZLE_ROW, a_box])?;
+        let b_map = map(b, of_b.axes(), [SWIZZLE_ROW, b_box])?;
+        let like_c = |memory| {
+            map(memory, layout::c_axes(&problem), [piece_columns(tile.columns), PATCH_ROWS])
         };
+        let c_map =
+            if stores == Stores::Tiles { like_c(c.view())? } else { Value(TensorMap::zeroed()) };
+        let addend = residual.filter(|_| stores == Stores::Tiles).map_or(Ok(c_map), like_c)?;
         let grid = if self.cluster == Cluster::None { grid } else { grid.cluster(pair * sharers) };
         let arguments = (
             a_map,
             b_map,
             c_map,
+            addend,
             c,
             bias,
             residual,

@@ -1,26 +1,30 @@
 //! What the 16-bit tensor-core kernels ask of a call's memory.
 
-use super::ELEMENT_BYTES;
+use cudalane::View;
+
+use super::launch::Stores;
+use super::{ELEMENT_BYTES, Tile};
+use crate::Activation;
 use crate::gemm::call::Call;
 use crate::gemm::kernels::copy::Lines;
 use crate::gemm::problem::{Operand, Problem};
 use crate::tensor_map::TensorMap;
 
-const VECTOR_BYTES: u64 = 16;
-/// The elements in a vector.
-const VECTOR: usize = 8;
+const PAIR_BYTES: u64 = 4;
+/// The elements in 16 bytes.
+pub(super) const VECTOR: usize = 8;
 /// The kernels keep rows and k in 31 bits, with room for a tile to overhang.
 const SIZE_LIMIT: usize = 1 << 30;
 /// TMA's strides are below this many bytes.
 const COPY_LIMIT: usize = 1 << 40;
 
-/// Which of a call's buffers allow 16-byte accesses.
+/// How the kernels can reach a call's buffers.
 #[derive(Clone, Copy, Debug)]
 pub struct Alignment {
-    /// Of A and B. One that does not is copied first.
+    /// Whether A and B allow 16-byte loads. One that does not is copied first.
     operands: [bool; 2],
-    /// Whether C, the bias and the residual do, in whole vectors.
-    pub vectors: bool,
+    /// The best way to write C that its layout and the epilogue allow.
+    stores: Stores,
 }
 
 /// A and all of B, along whichever direction is contiguous.
@@ -41,13 +45,32 @@ impl Alignment {
     pub fn of(call: &Call) -> Self {
         let suits = |address, (sizes, strides)| TensorMap::suits::<u16, 3>(address, sizes, strides);
         let [a, b] = lines(&call.problem);
-        let mut addends = call.bias.into_iter().chain(call.residual);
+        let Call { problem, bias, residual, .. } = *call;
+        let (sizes, strides) = c_axes(&problem);
+        let is_tiled = |memory: View<u8>| suits(memory.address(), (sizes, strides));
+        // TMA adds one matrix, after the activation.
+        let most_matrices =
+            usize::from(problem.is_gated() || problem.activation == Activation::number(None));
+        let takes_tiles = !problem.c_is_f32()
+            && usize::from(problem.beta != 0.0) + usize::from(residual.is_some()) <= most_matrices
+            && problem.b.rows.is_multiple_of(VECTOR)
+            && residual.into_iter().chain([call.c.view()]).all(is_tiled)
+            && bias.is_none_or(|bias| bias.address().is_multiple_of(PAIR_BYTES));
+        let pair_bytes = if problem.c_is_f32() { 2 * PAIR_BYTES } else { PAIR_BYTES };
+        let takes_pairs = call.c.address().is_multiple_of(pair_bytes)
+            && [sizes[0], strides[1], strides[2]].iter().all(|size| size.is_multiple_of(2));
         Self {
             operands: [suits(call.a.address(), a.axes()), suits(call.b.address(), b.axes())],
-            vectors: call.problem.b.rows.is_multiple_of(VECTOR)
-                && suits(call.c.address(), c_axes(&call.problem))
-                && addends.all(|addend| addend.address().is_multiple_of(VECTOR_BYTES)),
+            stores: match (takes_tiles, takes_pairs) {
+                (true, _) => Stores::Tiles,
+                (false, true) => Stores::Pairs,
+                (false, false) => Stores::Singles,
+            },
         }
+    }
+
+    pub(super) fn stores(self, tile: &Tile) -> Stores {
+        if tile.is_hopper() { self.stores } else { self.stores.min(Stores::Pairs) }
     }
 
     /// The copies of A and of B that come before the product.

@@ -6,6 +6,7 @@ mod layout;
 use std::fmt;
 use std::sync::LazyLock;
 
+use self::launch::Stores;
 pub use self::layout::Alignment;
 use super::{WARP, moving, overlapped, reduce};
 use crate::float::ElementType;
@@ -17,13 +18,15 @@ use crate::plan::{Costs, SplitK, Target};
 const ELEMENT_BYTES: usize = 2;
 /// The elements in a swizzled row of wgmma's tiles: a k-block, or the width of an MN-major panel.
 const SWIZZLE_ROW: usize = 64;
+/// The kernels finish this many columns of C at a time.
+const PATCH_COLUMNS: usize = 32;
 const WARPGROUP: usize = 128;
 /// The driver keeps this much shared memory for each block.
 const RESERVED_BYTES: usize = 1024;
 /// The sizes of cluster that are weighed for split-K.
-const SHARERS: [usize; 5] = [2, 3, 4, 6, 8];
+const SHARERS: [usize; 4] = [2, 3, 4, 8];
 /// Clusters lie within a GPC, so those of more than two blocks leave some multiprocessors idle.
-const REACH_OF_LARGE_CLUSTERS: f64 = 0.9;
+const REACH_OF_LARGE_CLUSTERS: f64 = 0.85;
 /// A longer sum collects too much of the tensor cores' truncation.
 const LONGEST_SPLIT: usize = 1 << 16;
 
@@ -41,18 +44,11 @@ pub struct Tile {
 static TILES: LazyLock<Vec<Tile>> = LazyLock::new(|| {
     let of_type = |element| {
         [
-            Tile::hopper(element, [128, 256], 4, 4096, 1),
-            Tile::hopper(element, [128, 128], 6, 4096, 1),
-            Tile::hopper(element, [128, 96], 6, 4096, 1),
-            Tile::hopper(element, [64, 128], 4, 4096, 2),
-            Tile::hopper(element, [64, 64], 6, 4096, 2),
-            Tile::hopper(element, [128, 256], 3, 8192, 1),
-            Tile::hopper(element, [128, 192], 4, 6144, 1),
-            Tile::hopper(element, [128, 64], 8, 4096, 1),
-            Tile::hopper(element, [64, 64], 12, 4096, 1),
-            Tile::hopper(element, [64, 32], 8, 4096, 2),
-            Tile::hopper(element, [64, 96], 4, 4096, 2),
-            Tile::ampere(element, [128, 128], 4, 2),
+            Tile::hopper(element, [128, 256], 4, 1),
+            Tile::hopper(element, [128, 128], 6, 1),
+            Tile::hopper(element, [128, 96], 7, 1),
+            Tile::hopper(element, [128, 64], 8, 1),
+            Tile::hopper(element, [64, 64], 6, 2),
             Tile::ampere(element, [128, 128], 3, 2),
             Tile::ampere(element, [64, 64], 6, 4),
         ]
@@ -103,14 +99,12 @@ pub fn schedules(
     resources: Resources,
 ) -> impl Iterator<Item = Schedule> {
     let left = alignment.room_after_copies(problem, resources.workspace_bytes);
-    let tiles = TILES
-        .iter()
-        .filter(move |tile| left.is_some() && tile.serves(problem, alignment, &resources.target));
+    let tiles =
+        TILES.iter().filter(move |tile| left.is_some() && tile.serves(problem, &resources.target));
     let resources = Resources { workspace_bytes: left.unwrap_or(0), ..resources };
     tiles.flat_map(move |tile| {
         let whole = SplitK::whole(problem.k);
-        let clusters =
-            tile.clusters(problem, alignment, &resources.target).map(move |it| (it, whole));
+        let clusters = tile.clusters(problem, &resources.target).map(move |it| (it, whole));
         let splits = tile.splits(problem, resources).map(|split| (Cluster::None, split));
         let is_accurate = |&(cluster, split): &(Cluster, SplitK)| {
             split.k_per_split <= LONGEST_SPLIT * cluster.sizes()[1]
@@ -125,25 +119,23 @@ impl Tile {
         element: ElementType,
         [rows, columns]: [usize; 2],
         stages: usize,
-        staging: usize,
         blocks: usize,
     ) -> Self {
-        let files = files!["hopper.cu", "output.cuh", "../epilogue.cuh", "../problem.cuh"];
-        let unit = Unit::new(Family::Hopper, "gemm-hopper", files);
-        let consumers = rows / SWIZZLE_ROW * WARPGROUP;
-        let threads = consumers + if consumers > WARPGROUP { WARPGROUP } else { WARP };
-        let others = consumers / WARP * staging + 2 * stages * size_of::<u64>();
-        let mut tile = Self::new(
-            unit,
-            element,
-            [rows, columns, SWIZZLE_ROW],
-            [stages, blocks, threads, others],
-        );
-        tile.unit = tile
-            .unit
-            .define("STAGING", staging)
-            .expects("STORE_COLUMNS", launch::store_columns(columns));
-        tile
+        let files = files![
+            "hopper.cu",
+            "hopper_output.cuh",
+            "output.cuh",
+            "../epilogue.cuh",
+            "../problem.cuh"
+        ];
+        let warps = rows / launch::PATCH_ROWS;
+        let threads = warps * WARP + if columns > 128 { WARPGROUP } else { 2 * WARP };
+        // The buffers for C, and the barriers.
+        let others =
+            rows * columns.min(128) * ELEMENT_BYTES + (2 * stages + warps) * size_of::<u64>();
+        let unit = Unit::new(Family::Hopper, "gemm-hopper", files)
+            .expects("PIECE_COLUMNS", launch::piece_columns(columns));
+        Self::new(unit, element, [rows, columns, SWIZZLE_ROW], [stages, blocks, threads, others])
     }
 
     fn ampere(
@@ -167,6 +159,7 @@ impl Tile {
         const ALL_TWINS: &[Twin] =
             &[Problem::TWIN, reduce::SplitArgument::TWIN, launch::Tiling::TWIN];
         let shared_bytes = stages * (rows + columns) * k_block * ELEMENT_BYTES + other_bytes;
+        let size = if unit.family == Family::Hopper { "sizeof(Shared)" } else { "SHARED_BYTES" };
         let unit = (unit.element(element).twins(ALL_TWINS))
             .define("TILE_ROWS", rows)
             .define("TILE_COLUMNS", columns)
@@ -174,9 +167,9 @@ impl Tile {
             .define("BLOCKS_PER_SM", blocks_per_multiprocessor)
             .expects("K_BLOCK", k_block)
             .expects("THREADS", threads)
-            .expects("SHARED_BYTES", shared_bytes)
-            .expects("VECTORS", launch::Stores::Vectors as usize)
-            .expects("TILES", launch::Stores::Tiles as usize);
+            .expects(size, shared_bytes)
+            .expects("PAIRS", Stores::Pairs as usize)
+            .expects("TILES", Stores::Tiles as usize);
         Self {
             unit,
             element,
@@ -193,13 +186,17 @@ impl Tile {
         self.unit.family == Family::Hopper
     }
 
-    fn serves(&self, problem: &Problem, alignment: Alignment, target: &Target) -> bool {
-        let has_whole_panels = (self.columns >> problem.gated).is_multiple_of(SWIZZLE_ROW);
+    fn serves(&self, problem: &Problem, target: &Target) -> bool {
+        let width = self.columns >> problem.gated;
+        // The values of an MN-major B start on a vector, and Hopper loads it in whole panels.
+        let can_load_b = problem.b.is_k_major()
+            || ((!problem.is_gated() || problem.b.rows.is_multiple_of(layout::VECTOR))
+                && (!self.is_hopper() || width.is_multiple_of(SWIZZLE_ROW)));
         self.element == target.element
             && target.allows(self.unit.family)
             && self.shared_bytes <= target.shared_bytes
-            && (problem.b.is_k_major() || has_whole_panels || !self.is_hopper())
-            && (alignment.vectors || !problem.is_gated())
+            && can_load_b
+            && width.is_multiple_of(PATCH_COLUMNS)
             && self.count(problem, 1) <= i32::MAX as usize
     }
 
@@ -224,15 +221,13 @@ impl Tile {
     fn clusters(
         &self,
         problem: &Problem,
-        alignment: Alignment,
         target: &Target,
     ) -> impl Iterator<Item = Cluster> + use<> {
         let pair =
             (problem.a.rows > self.rows && self.resident(target) > 1).then_some(Cluster::Pair);
         let most =
             (self.resident(target) / self.count(problem, 1)).min(problem.k / self.k_block / 2);
-        let sharers =
-            SHARERS.into_iter().filter(move |&sharers| alignment.vectors && sharers <= most);
+        let sharers = SHARERS.into_iter().filter(move |&sharers| sharers <= most);
         let is_hopper = self.is_hopper();
         pair.into_iter().chain(sharers.map(Cluster::SplitK)).filter(move |_| is_hopper)
     }
@@ -275,7 +270,7 @@ impl Schedule {
             *costs;
         // A k-block takes the tensor cores' time, and its loads take longer on a busier GPU.
         let [per_k_block, per_load, per_paired_load, wait_per_k_block, ref costs @ ..] = *costs;
-        let [per_tile, per_vector_store, per_single_store, ref costs @ ..] = *costs;
+        let [per_tile, per_pair_store, per_single_store, ref costs @ ..] = *costs;
         let [per_cluster, per_sharer, per_copy, per_copied] = *costs;
         let Self { tile, cluster, split, alignment } = *self;
         let [pair, sharers] = cluster.sizes();
@@ -285,11 +280,10 @@ impl Schedule {
         let waves = (turns * target.multiprocessors as f64 / tile.resident(target) as f64).ceil();
         let k_blocks = split.k_per_split.div_ceil(tile.k_block * sharers) as f64;
 
-        let is_plain = !problem.is_gated() && !problem.c_is_f32() && problem.beta == 0.0;
-        let per_store = match alignment.vectors {
-            false => per_single_store,
-            true if is_plain && sharers * split.splits == 1 => 0.0,
-            true => per_vector_store / sharers as f64,
+        let per_store = match alignment.stores(tile) {
+            Stores::Singles => per_single_store,
+            Stores::Tiles if split.splits == 1 => 0.0,
+            Stores::Tiles | Stores::Pairs => per_pair_store,
         };
         let filled = problem.a.rows.min(tile.rows) as f64 / tile.rows as f64;
         let busy = turns * k_blocks * per_k_block;
