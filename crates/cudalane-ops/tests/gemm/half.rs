@@ -29,7 +29,7 @@ fn check_gaussian(case: Case, target: &Target, rng: &mut Rng) -> Outcome {
 /// Aligned operands in every transpose, over several tiles and turns of the pipelines.
 pub fn layouts(target: &Target) -> Outcome {
     let rng = &mut Rng::with_seed(20);
-    let shapes = [[264, 296, 648, 1], [72, 520, 40, 3], [8, 200, 2056, 2], [1160, 4104, 72, 1]];
+    let shapes = [[264, 296, 648, 1], [72, 520, 40, 3], [8, 200, 2056, 2]];
     for (which, shape) in shapes.into_iter().enumerate() {
         for flips in 0..4 {
             let (transposes, element) =
@@ -41,7 +41,14 @@ pub fn layouts(target: &Target) -> Outcome {
             check_gaussian(aligned(case), target, rng)?;
         }
     }
-    Ok(())
+    // Each persistent block takes several tiles.
+    let many = Case {
+        element: Type::Bf16,
+        transposes: [false, true],
+        beta: 1.0,
+        ..Case::dense([8, 264, 72, 150])
+    };
+    check_gaussian(many, target, rng)
 }
 
 pub fn scrambled(target: &Target) -> Outcome {

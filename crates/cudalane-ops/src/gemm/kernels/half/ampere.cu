@@ -3,8 +3,7 @@
 // A block of four warps computes a tile of TILE_ROWS x TILE_COLUMNS. All threads stream k-blocks
 // into a ring of STAGES with cp.async, as they are stored, and ldmatrix transposes what is
 // MN-major. The layouts are decided at run time, so one loop serves all four. A warp has a run of
-// each side of the tile, in PATCHES patches, which output.cuh finishes. The grid's rows are
-// split-K.
+// 32 columns from each side of the tile, PATCHES patches tall. The grid's rows are split-K.
 
 #include "cp_async.cuh"
 #include "mma_half.cuh"

@@ -3,7 +3,7 @@
 use cudalane::View;
 
 use super::launch::Stores;
-use super::{ELEMENT_BYTES, Tile};
+use super::{ELEMENT_BYTES, SWIZZLE_ROW, Tile};
 use crate::Activation;
 use crate::gemm::call::Call;
 use crate::gemm::kernels::copy::Lines;
@@ -29,7 +29,12 @@ pub struct Alignment {
 
 /// A and all of B, along whichever direction is contiguous.
 pub(super) fn lines(problem: &Problem) -> [Lines; 2] {
-    let lines = |operand: Operand| Lines::new(problem, operand, operand.is_k_major(), VECTOR);
+    let lines = |operand: Operand| {
+        let length = if operand.is_k_major() { problem.k } else { operand.rows };
+        // Where it adds little, a copy's lines start on cache lines, so that no load straddles two.
+        let alignment = if length >= 4 * SWIZZLE_ROW { SWIZZLE_ROW } else { VECTOR };
+        Lines::new(problem, operand, operand.is_k_major(), alignment)
+    };
     [problem.a, problem.ungated().b].map(lines)
 }
 
