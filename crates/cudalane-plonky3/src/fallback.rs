@@ -1,6 +1,6 @@
 //! What `Dft` and `Mmcs` do about errors, which Plonky3's traits cannot return.
 
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use cudalane::{Device, DeviceKind, Error, ErrorKind, Result, Stream};
 
@@ -60,12 +60,16 @@ impl Fallback {
 
     fn record(&self, error: Error) {
         tracing::warn!(%error, "the device failed, so cudalane used the CPU");
-        self.first_failure.lock().unwrap_or_else(PoisonError::into_inner).get_or_insert(error);
+        lock(&self.first_failure).get_or_insert(error);
     }
 
     pub fn take_failure(&self) -> Option<Error> {
-        self.first_failure.lock().unwrap_or_else(PoisonError::into_inner).take()
+        lock(&self.first_failure).take()
     }
+}
+
+pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 fn or_panic<T>(result: Result<T>) -> T {

@@ -147,13 +147,14 @@ fn compare<F: Field, S: Hashing<F>, M: Matrix<F> + Clone>(
 
 fn trees<F: Field>(device: &Device, stock: impl Hashing<F>) -> Outcome {
     let ours = Mmcs::new(&device.stream()?, stock.clone())?;
-    let cases: [&[_]; 6] = [
+    let cases: [&[_]; 7] = [
         &[(1, 1)],
         &[(3, 8), (3, 9)],
         &[(64, 16), (1, 2), (32, 33), (64, 1), (4, 5)],
         &[(59, 7), (8, 1), (30, 17), (15, 24), (59, 30), (2, 3)],
         &[(1000, 3), (63, 2)],
         &[(8, 3); 40],
+        &[(128, 300), (128, 1)],
     ];
     for shapes in cases {
         let matrices = shapes.iter().map(|&(height, width)| matrix::<F>(height, width));
@@ -166,15 +167,16 @@ fn trees<F: Field>(device: &Device, stock: impl Hashing<F>) -> Outcome {
     ours.take_failure().map_or(Ok(()), |error| Err(error.into()))
 }
 
-/// Matrices that reach the device in more pieces than are under way at once.
+/// Matrices that reach the device in three batches, and a row that is longer than a piece.
 fn large_matrices(gpu: &Device) -> Outcome {
     let (stream, stock) = (gpu.stream()?, baby_bear_trees(0));
     let (dft, ours) = (Dft::new(&stream)?, Mmcs::new(&stream, stock.clone())?);
-    let input = matrix::<BabyBear>(1 << 15, 700);
+    let input = matrix::<BabyBear>(1 << 15, 1100);
     let extended = dft.lde_batch(input.clone(), 1).bit_reverse_rows();
     ensure!(extended.split_rows(1 << 15).0.bit_reverse_rows().to_row_major_matrix() == input);
     let other = matrix(1 << 16, 3);
     compare(&ours, &stock, vec![extended.as_view(), input.as_view(), other.as_view()])?;
+    compare(&ours, &stock, vec![matrix(1, 600_000)])?;
     dft.take_failure().or(ours.take_failure()).map_or(Ok(()), |error| Err(error.into()))
 }
 

@@ -3,7 +3,7 @@
 mod rows;
 
 use std::fmt;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use cudalane::{Buffer, Error, Result, Stream};
 use cudalane_ops::merkle::{DIGEST_LEN, Merkle, Tree};
@@ -11,7 +11,8 @@ use p3_commit::{BatchOpening, BatchOpeningRef};
 use p3_matrix::{Dimensions, Matrix};
 use p3_merkle_tree::MerkleCap;
 
-use crate::fallback::Fallback;
+use self::rows::Staging;
+use crate::fallback::{Fallback, lock};
 use crate::field::{Field, from_word};
 use crate::hashing::{Digest, Hashing, Sealed, prune};
 use crate::printed::Printed;
@@ -47,6 +48,7 @@ pub struct Mmcs<S> {
     stock: S,
     merkle: Merkle,
     fallback: Fallback,
+    staging: Arc<Staging>,
 }
 
 /// What [`Mmcs`] keeps of a commitment: the matrices on the host, and their tree on the device.
@@ -68,7 +70,7 @@ impl<S> Mmcs<S> {
         S: Hashing<F>,
     {
         let merkle = S::merkle(Printed(&format!("{stock:?}")))?;
-        Ok(Self { stock, merkle, fallback: Fallback::new(stream)? })
+        Ok(Self { stock, merkle, fallback: Fallback::new(stream)?, staging: Arc::default() })
     }
 
     /// The first error that sent work to the CPU since the last call, here or in a clone.
@@ -82,7 +84,7 @@ impl<S> Mmcs<S> {
         heights.dedup();
         let hash = |height| {
             let alike: Vec<_> = matrices.iter().filter(|m| m.height() == height).collect();
-            rows::hash(stream, &self.merkle, &alike, height)
+            rows::hash(stream, &self.staging, &self.merkle, &alike, height)
         };
         let digests = heights.into_iter().map(hash).collect::<Result<Vec<_>>>()?;
         self.merkle.commit_hashed(stream, &digests.iter().map(Buffer::view).collect::<Vec<_>>())
@@ -94,7 +96,6 @@ impl<S> Mmcs<S> {
         indices: &[usize],
         committed: &Committed<impl Matrix<F>>,
     ) -> Vec<Vec<Digest<F>>> {
-        let slot = || committed.tree.lock().unwrap_or_else(PoisonError::into_inner);
         let indices: Vec<u32> = indices.iter().map(|&index| index as u32).collect();
         let open = |stream: &Stream, tree: &Tree| {
             let mut paths = stream.zeros(indices.len() * tree.opening_len(&[]))?;
@@ -102,11 +103,11 @@ impl<S> Mmcs<S> {
             let (paths, len) = (download_digests(stream, paths.view())?, tree.path_len());
             Ok((0..indices.len()).map(|i| paths[i * len..][..len].to_vec()).collect())
         };
-        let tree = slot().clone();
+        let tree = lock(&committed.tree).clone();
         let stream = self.fallback.stream_of(tree.cap().device());
         self.fallback.recover(open(stream, &tree), |cpu| {
             let tree = Arc::new(self.build(cpu, &committed.matrices)?);
-            *slot() = tree.clone();
+            *lock(&committed.tree) = tree.clone();
             open(cpu, &tree)
         })
     }
