@@ -44,8 +44,9 @@ F32_PEERS = [
     Peer("f32 math", torch.float32, SDPBackend.MATH),
 ]
 # The fused f32 kernel ignores the TF32 switch, so only the math path has a TF32 form.
-REDUCED_PEERS = [
-    Peer("tf32 math", torch.float32, SDPBackend.MATH, tf32=True),
+TF32_PEER = Peer("tf32 math", torch.float32, SDPBackend.MATH, tf32=True)
+BF16_PEERS = [
+    Peer("bf16 efficient", torch.bfloat16, SDPBackend.EFFICIENT_ATTENTION),
     Peer("bf16 flash", torch.bfloat16, SDPBackend.FLASH_ATTENTION),
     Peer("bf16 cudnn", torch.bfloat16, SDPBackend.CUDNN_ATTENTION),
 ]
@@ -92,10 +93,11 @@ def attend(case: Case, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> tor
 
 
 def measure_case(case: Case, peers: list[Peer]) -> Iterator[Measurement]:
-    """Measure each of `peers` that supports `case`."""
+    """Measure each of `peers` that supports `case`, on inputs of the first one's type."""
     entries, group = case.batch * case.key_heads, case.heads // case.key_heads
     q = randn(entries, group, case.queries, case.dimension)
     k, v = (randn(entries, 1, case.keys, case.dimension) for _ in range(2))
+    q, k, v = (x.to(peers[0].dtype) for x in (q, k, v))
     checked = max(1, REFERENCE_SCORES // (group * max(case.queries, case.dimension) * case.keys))
     exact = attend(case, *(x[:checked].double() for x in (q, k, v)))
     for peer in peers:
@@ -115,13 +117,16 @@ def main() -> None:
     defaults = [parse_case(shape + mask) for shape in REFERENCE_SHAPES for mask in ("", "-causal")]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", type=parse_case, default=defaults)
-    parser.add_argument("--f32-only", action="store_true", help="skip TF32 and bf16")
+    types = parser.add_mutually_exclusive_group()
+    types.add_argument("--f32-only", action="store_true", help="skip TF32 and bf16")
+    types.add_argument("--bf16-only", action="store_true", help="round the inputs to bf16 first")
     parser.add_argument("--json", action="store_true", help="print a line of JSON for each result")
     arguments = parser.parse_args()
     print(describe_setup(), file=sys.stderr)
     torch.manual_seed(0)
+    peers = F32_PEERS if arguments.f32_only else [*F32_PEERS, TF32_PEER, *BF16_PEERS]
     for case in arguments.cases:
-        for result in measure_case(case, F32_PEERS + ([] if arguments.f32_only else REDUCED_PEERS)):
+        for result in measure_case(case, BF16_PEERS if arguments.bf16_only else peers):
             result.print(arguments.json)
 
 

@@ -1,75 +1,39 @@
 //! Attention beside PyTorch's `scaled_dot_product_attention`.
 
-use std::fmt;
+mod case;
+pub mod decode;
 
 use anyhow::Result;
-use cudalane_ops::{Attention, Kernels};
+use cudalane::bf16;
+use cudalane_ops::{Float, Kernels};
 use fastrand::Rng;
-use rayon::prelude::*;
 
+use self::case::Case;
 use super::Bench;
-use super::samples::{Stretches, Values, log_uniform};
+use super::samples::log_uniform;
 
-/// Results are checked in this many rows, which include the first and the last.
+/// Results are checked in this many rows.
 const CHECKED_ROWS: usize = 128;
-/// The relative error that is always allowed. Twice the f32 peer's is allowed too.
-const ERROR_LIMIT: f64 = 1e-6;
 
-#[derive(Clone, Copy)]
-struct Case {
-    /// Batch, heads, queries, keys and dimension.
-    sizes: [usize; 5],
-    key_heads: usize,
-    causal: bool,
+/// What a suite times, and the errors that it allows.
+struct Contest {
+    /// It names the peers that a case is held to.
+    element: &'static str,
+    /// Makes the peer leave out the other types.
+    flag: Option<&'static str>,
+    /// Whether to time each family of our kernels too.
+    families: bool,
+    /// The relative error that is always allowed, and the multiple of the peer's that is too.
+    limits: [f64; 2],
 }
 
-impl Case {
-    fn new(sizes: [usize; 5], causal: bool) -> Self {
-        Self { sizes, key_heads: sizes[1], causal }
-    }
+/// TF32 and bf16 are shown too, for what they trade.
+const F32: Contest = Contest { element: "f32", flag: None, families: true, limits: [1e-6, 2.0] };
+/// Rounding the weights and the output each gives an error of about 1.6e-3.
+const BF16: Contest =
+    Contest { element: "bf16", flag: Some("--bf16-only"), families: true, limits: [3e-3, 1.5] };
 
-    /// The elements in Q or the output, and in K or V.
-    fn lengths(&self) -> [usize; 2] {
-        let [batch, heads, queries, keys, dimension] = self.sizes;
-        [heads * queries, self.key_heads * keys].map(|rows| batch * rows * dimension)
-    }
-
-    /// One row of the output, in f64.
-    fn exact_row(&self, [q, k, v]: &[Values; 3], row: usize) -> Vec<f64> {
-        let [_, heads, queries, keys, dimension] = self.sizes;
-        let visible =
-            if self.causal { (row % queries + 1 + keys).saturating_sub(queries) } else { keys };
-        let first_key = row / queries / (heads / self.key_heads) * keys;
-        let (mut sums, mut total) = (vec![0.0; dimension], f64::MIN_POSITIVE);
-        for key in first_key..first_key + visible {
-            let term = |channel| q.at(row * dimension + channel) * k.at(key * dimension + channel);
-            // Gaussian data keeps the scores far from where this would overflow.
-            let weight = ((0..dimension).map(term).sum::<f64>() / (dimension as f64).sqrt()).exp();
-            total += weight;
-            for (channel, sum) in sums.iter_mut().enumerate() {
-                *sum += weight * v.at(key * dimension + channel);
-            }
-        }
-        sums.into_iter().map(|sum| sum / total).collect()
-    }
-}
-
-/// The name by which the peer knows the case too.
-impl fmt::Display for Case {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        let [batch, heads, queries, keys, dimension] = self.sizes;
-        write!(f, "{batch}x{heads}x{queries}x{keys}x{dimension}")?;
-        if self.key_heads != heads {
-            write!(f, "-kv{}", self.key_heads)?;
-        }
-        if self.causal {
-            write!(f, "-causal")?;
-        }
-        Ok(())
-    }
-}
-
-pub fn run(bench: &mut Bench) -> Result<()> {
+fn reference_cases(bench: &Bench) -> Vec<Case> {
     let sizes: &[_] = match bench.is_gpu() {
         true => &[
             [8, 12, 1024, 1024, 64],
@@ -80,8 +44,18 @@ pub fn run(bench: &mut Bench) -> Result<()> {
         ],
         false => &[[1, 4, 1024, 1024, 64], [1, 2, 1024, 1024, 128]],
     };
-    let cases = sizes.iter().flat_map(|&sizes| [false, true].map(|mask| Case::new(sizes, mask)));
-    compare(bench, cases.collect(), true)
+    sizes.iter().flat_map(|&sizes| [false, true].map(|mask| Case::new(sizes, mask))).collect()
+}
+
+pub fn run(bench: &mut Bench) -> Result<()> {
+    compare::<f32>(bench, reference_cases(bench), &F32)
+}
+
+/// The shapes of `run`, and the prefill of 512 tokens in two small language models.
+pub fn run_bf16(bench: &mut Bench) -> Result<()> {
+    let prefill = [(9, 3), (32, 8)]
+        .map(|(heads, key_heads)| Case { key_heads, ..Case::new([1, heads, 512, 512, 64], true) });
+    compare::<bf16>(bench, [&reference_cases(bench)[..], &prefill].concat(), &BF16)
 }
 
 /// Seeded odd shapes, one query against a long cache, and ten times the work of `run`'s largest.
@@ -114,23 +88,24 @@ pub fn run_shapes(bench: &mut Bench) -> Result<()> {
     });
     let decode = Case { key_heads: 8, ..Case::new([1, 32, 1, long, 128], true) };
     let fixed = [Case::new([1, 1, 1, long, 128], false), decode, Case::new(largest, true)];
-    compare(bench, drawn.take(count).chain(fixed).collect(), false)
+    let contest = Contest { flag: Some("--f32-only"), families: false, ..F32 };
+    compare::<f32>(bench, drawn.take(count).chain(fixed).collect(), &contest)
 }
 
-/// With `whole_trade`, also times TF32, bf16 and our portable and `mma.sync` kernels.
-fn compare(bench: &mut Bench, mut cases: Vec<Case>, whole_trade: bool) -> Result<()> {
+fn compare<T: Float>(bench: &mut Bench, mut cases: Vec<Case>, contest: &Contest) -> Result<()> {
     cases.retain(|case| bench.begin(&case.to_string()));
     if cases.is_empty() {
         return Ok(());
     }
-    let flags = ["--json"].into_iter().chain((!whole_trade).then_some("--f32-only"));
+    let flags = ["--json"].into_iter().chain(contest.flag);
     let arguments = flags.map(String::from).chain(cases.iter().map(Case::to_string));
     let mut results = bench.run_peer("torch/attention.py", arguments)?;
     let stream = bench.stream.clone();
-    let values = [Values::new(&stream, 1)?, Values::new(&stream, 2)?, Values::new(&stream, 3)?];
+    let values = case::values::<T>(&stream)?;
     let families =
         [(Kernels::Auto, ""), (Kernels::Portable, " portable"), (Kernels::Ampere, " ampere")];
-    let families = match bench.device().capability().filter(|_| whole_trade && bench.is_gpu()) {
+    let families = match bench.device().capability().filter(|_| contest.families && bench.is_gpu())
+    {
         Some((8.., _)) => &families[..],
         Some(_) => &families[..2],
         None => &families[..1],
@@ -139,40 +114,26 @@ fn compare(bench: &mut Bench, mut cases: Vec<Case>, whole_trade: bool) -> Result
     for case in cases {
         bench.begin(&case.to_string());
         let mut peers = results.remove(&case.to_string()).unwrap_or_default();
-        // The case is held to the first peer: the fastest one in f32.
-        let in_f32 = peers.partition_point(|peer| peer.name.starts_with("f32"));
-        peers[..in_f32].sort_by(|a, b| a.ms.total_cmp(&b.ms));
-        let theirs = peers[..in_f32].first().and_then(|peer| peer.error).unwrap_or(0.0);
+        // The case is held to the first peer: the fastest one in its type.
+        let in_type = peers.partition_point(|peer| peer.name.starts_with(contest.element));
+        peers[..in_type].sort_by(|a, b| a.ms.total_cmp(&b.ms));
+        let theirs = peers[..in_type].first().and_then(|peer| peer.error).unwrap_or(0.0);
 
-        let [batch, heads, queries, keys, dimension] = case.sizes;
-        let [in_q, in_k] = case.lengths();
-        let q = values[0].repeated(&stream, in_q)?;
-        let (k, v) = (values[1].repeated(&stream, in_k)?, values[2].repeated(&stream, in_k)?);
-        let mut out = stream.zeros::<f32>(in_q)?;
-        let exact = exact_rows(&case, &values);
+        let ([q, k, v], mut out) = case.arrays(&stream, &values)?;
+        let mut exact = case.exact_rows(&values, CHECKED_ROWS, |key| key);
+        // The first causal row is a copy of one of V. It is large and exact, so it hides errors.
+        let first_rows = case.causal && case.sizes[2] == case.sizes[3] && exact.0.len() > 1;
+        exact.0.drain(..usize::from(first_rows));
         for &(kernels, suffix) in families {
-            let attention = Attention::new(batch, heads, queries, keys, dimension);
-            let attention =
-                attention.key_heads(case.key_heads).causal(case.causal).kernels(kernels);
-            stream.fill(&mut out, f32::NAN)?;
+            let attention = case.attention().kernels(kernels);
+            stream.fill(&mut out, T::narrow(f32::NAN))?;
             attention.run(&stream, &q, &k, &v, &mut out)?;
             let (name, error) = (format!("{case}{suffix}"), exact.error(&stream, &out)?);
-            bench.check(&name, error, ERROR_LIMIT.max(2.0 * theirs))?;
+            bench.check(&name, error, contest.limits[0].max(contest.limits[1] * theirs))?;
             let ms = bench.time_cold(|stream| attention.run(stream, &q, &k, &v, &mut out))?;
-            let shown = if kernels == Kernels::Auto { peers.len() } else { in_f32.min(1) };
+            let shown = if kernels == Kernels::Auto { peers.len() } else { in_type.min(1) };
             bench.record(&name, ms, Some(error), &peers[..shown])?;
         }
     }
     Ok(())
-}
-
-fn exact_rows(case: &Case, values: &[Values; 3]) -> Stretches {
-    let [.., dimension] = case.sizes;
-    let rows = case.lengths()[0] / dimension;
-    let count = CHECKED_ROWS.min(rows);
-    let stretch = |which: usize| {
-        let row = (rows - 1) * which / (count - 1).max(1);
-        (row * dimension, case.exact_row(values, row))
-    };
-    Stretches((0..count).into_par_iter().map(stretch).collect())
 }

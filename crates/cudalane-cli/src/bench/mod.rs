@@ -44,6 +44,8 @@ const SUITES: &[Suite] = &[
     Suite { name: "gemm-bf16", run: gemm::half::run, default: true },
     Suite { name: "gemm-bf16-shapes", run: gemm::half::run_shapes, default: false },
     Suite { name: "attention", run: attention::run, default: true },
+    Suite { name: "attention-bf16", run: attention::run_bf16, default: true },
+    Suite { name: "attention-decode", run: attention::decode::run, default: true },
     Suite { name: "attention-shapes", run: attention::run_shapes, default: false },
     Suite { name: "ntt", run: ntt::run, default: true },
     Suite { name: "ntt-shapes", run: ntt::run_shapes, default: false },

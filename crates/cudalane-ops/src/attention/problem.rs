@@ -64,6 +64,8 @@ pub(super) struct Problem {
     pub k: Strides,
     pub v: Strides,
     pub out: Strides,
+    /// Whether Q, K, V and the output start on multiples of 16 bytes. `check` assumes so.
+    pub starts_aligned: bool,
     pub has_key_lengths: bool,
     /// How many queries a packed Q has. Its batch strides are then zero.
     pub packed_queries: Option<usize>,
@@ -143,6 +145,7 @@ impl Problem {
             k,
             v,
             out,
+            starts_aligned: true,
             has_key_lengths: extras.key_lengths.is_some(),
             packed_queries,
             pages: options.pages.filter(|_| keys > 0),

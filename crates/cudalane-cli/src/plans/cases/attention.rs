@@ -1,15 +1,19 @@
 //! Attention: the key heads, the query heads for each, the queries, the keys, the dimension, and
-//! whether the mask is causal.
+//! whether the mask is causal. In bf16, also whether there is a soft cap, the size of a page (zero
+//! for no pages), and an index in [`FAMILIES`].
 
-use anyhow::Result;
-use cudalane::{Stream, View};
-use cudalane_ops::Attention;
+use anyhow::{Context, Result};
+use cudalane::{Stream, View, bf16};
+use cudalane_ops::{Attention, AttentionExtras, Float, Kernels};
 use fastrand::Rng;
 
 use super::{Cases, NOISE, Run, log_uniform};
 
 pub const CASES: Cases = Cases { operation: "attention", draw, prepare };
+pub const BF16: Cases<bf16> = Cases { operation: "attention", draw: draw_bf16, prepare };
 
+/// Beside a faster family, the others' plans for large problems are too slow to be timed.
+const FAMILIES: [Kernels; 3] = [Kernels::Auto, Kernels::Portable, Kernels::Ampere];
 /// In Q, K or V, so that they do not overlap.
 const MOST_ELEMENTS: usize = NOISE / 3 / 64 * 64;
 const MOST_PRODUCTS: usize = 1 << 33;
@@ -35,11 +39,47 @@ fn draw(rng: &mut Rng) -> Option<Vec<usize>> {
         .then(|| vec![heads, group, queries, keys, dimension, causal.into()])
 }
 
-fn prepare<'a>(numbers: &[usize], stream: &'a Stream, noise: View<'a, f32>) -> Result<Run<'a>> {
-    let [heads, group, queries, keys, dimension, causal] = numbers.try_into()?;
+fn draw_bf16(rng: &mut Rng) -> Option<Vec<usize>> {
+    let family = [0, 0, 0, 0, 0, 1, 2][rng.usize(..7)];
+    let softcap = rng.usize(..10) / 9;
+    if family == 1 || rng.u8(..4) == 0 {
+        return draw(rng).map(|numbers| [&numbers[..], &[softcap, 0, family]].concat());
+    }
+    // The others are as language models have them, in decode or in prefill.
+    let page_size = [0, 0, 16, 64, 256][rng.usize(..5)];
+    let dimension = [64, 64, 64, 96, 128, 128, 256][rng.usize(..7)];
+    let (heads, group) = (log_uniform(rng, (1.0, 600.0)), [1, 2, 3, 4, 7, 8, 16][rng.usize(..7)]);
+    let (queries, keys) = match rng.u8(..4) {
+        0 => (1, log_uniform(rng, (100.0, 6e4))),
+        1 => (log_uniform(rng, (1.0, 200.0)), log_uniform(rng, (200.0, 2e4))),
+        _ => [log_uniform(rng, (60.0, 6000.0)); 2].into(),
+    };
+    let keys = keys.next_multiple_of(page_size.max(1));
+    let (rows, causal) = (group * queries, usize::from(rng.u8(..3) > 0));
+    let fits = heads * rows.max(keys) * dimension <= MOST_ELEMENTS;
+    (fits && heads * rows.max(16) * keys * dimension <= 4 * MOST_PRODUCTS)
+        .then(|| vec![heads, group, queries, keys, dimension, causal, softcap, page_size, family])
+}
+
+fn prepare<'a, T: Float>(
+    numbers: &[usize],
+    stream: &'a Stream,
+    noise: View<'a, T>,
+) -> Result<Run<'a>> {
+    let numbers: [usize; 9] = std::array::from_fn(|at| numbers.get(at).copied().unwrap_or(0));
+    let [heads, group, queries, keys, dimension, causal, softcap, page_size, family] = numbers;
     let attention = Attention::new(1, heads * group, queries, keys, dimension);
     let attention = attention.key_heads(heads).causal(causal > 0);
+    let attention = attention.kernels(*FAMILIES.get(family).context("there is no such family")?);
+    let attention = if softcap > 0 { attention.softcap(30.0) } else { attention };
+    let pages = keys.checked_div(page_size);
+    let attention = pages.map_or(attention, |pages| attention.pages(pages, page_size));
+    let table = pages.map(|pages| stream.upload(&(0..pages as u32).rev().collect::<Vec<_>>()));
+    let table = table.transpose()?;
     let (k, v) = (noise.slice(MOST_ELEMENTS..)?, noise.slice(2 * MOST_ELEMENTS..)?);
     let mut out = stream.zeros(heads * group * queries * dimension)?;
-    Ok(Box::new(move || attention.run(stream, noise, k, v, &mut out)))
+    Ok(Box::new(move || {
+        let extras = table.iter().fold(AttentionExtras::new(), AttentionExtras::block_table);
+        attention.run_with(stream, noise, k, v, extras, &mut out)
+    }))
 }

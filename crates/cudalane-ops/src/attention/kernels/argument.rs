@@ -68,9 +68,7 @@ pub const PROBLEM: Twin = twin!(Argument as Problem {
 
 impl Argument {
     pub(super) fn new(problem: &Problem, inputs: Inputs, out: &Output) -> Self {
-        let Inputs { qkv, tables: (key_lengths, query_offsets, block_table, mask) } = inputs;
-        let mut addresses = qkv.iter().map(View::address).chain([out.values.address()]);
-        let aligned = addresses.all(|address| address.is_multiple_of(16));
+        let (key_lengths, query_offsets, block_table, mask) = inputs.tables;
         let address = |table: Option<View<u32>>| table.map_or(0, |table| table.address());
         let strides = |strides: [usize; 3]| bytemuck::cast(strides.map(|stride| stride as u64));
         let [mask_strides @ .., mask_key_stride] = problem.mask.map_or([0; 4], |mask| mask.strides);
@@ -110,7 +108,7 @@ impl Argument {
             scale: problem.scale,
             softcap: problem.softcap.unwrap_or(0.0),
             softcap_reciprocal: problem.softcap.map_or(0.0, |cap| cap.recip().min(f32::MAX)),
-            aligned: (aligned && problem.has_aligned_rows()).into(),
+            aligned: (inputs.start_aligned(out) && problem.has_aligned_rows()).into(),
             rescores: problem.rescores().into(),
         }
     }

@@ -35,6 +35,14 @@ pub(super) struct Inputs<'a> {
     tables: Tables<'a>,
 }
 
+impl Inputs<'_> {
+    /// Whether Q, K, V and the output start on multiples of 16 bytes.
+    pub fn start_aligned(&self, out: &Output) -> bool {
+        let mut addresses = self.qkv.iter().map(View::address).chain([out.values.address()]);
+        addresses.all(|address| address.is_multiple_of(16))
+    }
+}
+
 /// What a call writes.
 pub(super) struct Output<'a> {
     /// The bytes of the output.

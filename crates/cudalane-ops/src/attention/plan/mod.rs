@@ -75,6 +75,7 @@ pub(super) fn run(
     out: Output,
 ) -> Result<()> {
     let target = Target::new(OPERATION, stream.device(), problem.element, kernels)?;
+    let problem = &Problem { starts_aligned: inputs.start_aligned(&out), ..*problem };
     choose(problem, &target).run(Call::new(stream, &target, problem, inputs, &out), out)
 }
 
