@@ -16,12 +16,17 @@ fn run(command: &mut Command) -> Result<Vec<u8>> {
     Ok(output.stdout)
 }
 
-/// Builds the workspace, and returns each file made, with its target's kind and name.
+fn cargo() -> Command {
+    Command::new(std::env::var_os("CARGO").unwrap_or("cargo".into()))
+}
+
 fn build(arguments: &[&str]) -> Result<Vec<(String, String, PathBuf)>> {
-    let mut cargo = Command::new(std::env::var_os("CARGO").unwrap_or("cargo".into()));
-    let messages = run(cargo
-        .args(arguments)
-        .args(["--workspace", "--message-format=json-render-diagnostics"]))?;
+    files_made_by(cargo().args(arguments).arg("--workspace"))
+}
+
+/// Runs a build, and returns each file made, with its target's kind and name.
+fn files_made_by(cargo: &mut Command) -> Result<Vec<(String, String, PathBuf)>> {
+    let messages = run(cargo.arg("--message-format=json-render-diagnostics"))?;
     let mut files = Vec::new();
     for message in serde_json::Deserializer::from_slice(&messages).into_iter::<Value>() {
         let message = message?;
@@ -35,6 +40,20 @@ fn build(arguments: &[&str]) -> Result<Vec<(String, String, PathBuf)>> {
 
 fn strip(from: &Path, to: &Path) -> Result<()> {
     run(Command::new("strip").arg("--strip-unneeded").arg(from).arg("-o").arg(to)).map(drop)
+}
+
+/// Plonky3 chooses its vector instructions when it is compiled, so its benchmark is built apart.
+fn build_plonky3_benchmark(to: &Path) -> Result<()> {
+    let architecture = std::env::consts::ARCH;
+    let widest = if architecture == "x86_64" { "x86-64-v4" } else { "generic" };
+    let processor = std::env::var("CUDALANE_BUNDLE_CPU").unwrap_or(widest.into());
+    let mut cargo = cargo();
+    cargo.args(["build", "--release", "--package=cudalane-plonky3", "--bench=prove"]);
+    // With a target named, build scripts are compiled without the flags, and so can run here.
+    cargo.arg(format!("--target={architecture}-unknown-linux-gnu"));
+    let files = files_made_by(cargo.env("RUSTFLAGS", format!("-Ctarget-cpu={processor}")))?;
+    let (.., path) = files.iter().find(|(kind, ..)| kind == "bench").context("no benchmark")?;
+    strip(path, to)
 }
 
 /// Links a C test with its library, but not yet with the CUDA half, which needs nvcc.
@@ -82,6 +101,7 @@ pub fn write() -> Result<()> {
         "--release",
         "--exclude=xtask",
         "--exclude=ntt-interop",
+        "--exclude=cudalane-plonky3",
         "--bins",
         "--lib",
         "--example=resnet",
@@ -98,6 +118,7 @@ pub fn write() -> Result<()> {
             _ => {}
         }
     }
+    build_plonky3_benchmark(&stage.join("peers/plonky3"))?;
 
     run(Command::new("sh").arg("bench/sppark/fetch.sh"))?;
     run(Command::new("sh").arg("bench/sp1/fetch.sh"))?;
