@@ -14,7 +14,7 @@ use p3_challenger::GrindingChallenger;
 use p3_uni_stark::{Val, prove_with_preprocessed, setup_preprocessed, verify_with_preprocessed};
 use serde_json::{to_string, to_vec};
 use testkit::anyhow::anyhow;
-use testkit::{Context, Outcome, Rng, Suite, ensure};
+use testkit::{Context, Need, Outcome, Rng, Suite, ensure};
 
 /// Requires a proof that Plonky3 accepts, and that equals its own.
 fn compare<SC>(stream: &Stream, config: &SC, air: TestAir, log_height: usize) -> Outcome
@@ -180,6 +180,14 @@ fn main() -> ExitCode {
         a_configuration_may_hold_our_dft_and_mmcs,
     );
     suite.on_gpu("every_plan", &[], every_plan);
+    let no_compiler = [
+        ("CUDALANE_NVRTC", "/missing"),
+        ("CUDALANE_KERNELS", ""),
+        ("CUDALANE_CACHE", "/dev/null/cache"),
+    ];
+    suite.isolated("cuda::the_driver_alone_suffices", &[Need::Gpu], &no_compiler, || {
+        every_plan(&Device::cuda(0)?)
+    });
     suite.on_gpu("tall_traces", &[], tall_traces);
     errors::add(&mut suite);
     suite.run()

@@ -1,12 +1,14 @@
 //! The launches of `stark.cu`. Their callers have checked every size.
 
+mod instruction;
+
 use std::sync::LazyLock;
 
 use bytemuck::{Pod, Zeroable};
 use cudalane::{Attribute, Buffer, Error, ErrorKind, Grid, Kernel, Result, Value, View};
 
-use super::program::{Operand, Step};
-use super::{Codeword, Columns, Extension, Inputs, Program, Steps, Table, Term};
+use self::instruction::{Encoder, Instruction, SHARED_REGISTERS};
+use super::{Codeword, Columns, Extension, Inputs, Program, Steps};
 use crate::field::Field;
 use crate::jit::{self, Family, Twin, Unit, files, twin};
 
@@ -23,7 +25,6 @@ const MOST_SLICES: usize = 1 << 10;
 
 const ROWS_PER_THREAD: usize = 4;
 const INTERPRETER_THREADS: usize = 128;
-const SHARED_REGISTERS: usize = 16;
 /// The words in one of a block's registers.
 const REGISTER_WORDS: usize = ROWS_PER_THREAD * INTERPRETER_THREADS;
 /// A program whose registers spill runs on a few blocks for each multiprocessor, or on fewer if
@@ -62,75 +63,12 @@ pub(super) struct Sizes {
     pub preprocessed: u32,
 }
 
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-struct Instruction {
-    code: u32,
-    left: u32,
-    right: u32,
-    target: u32,
-}
-
-#[derive(Clone, Copy)]
-enum Source {
-    Last,
-    Register,
-    Constant,
-    Trace,
-    TraceNext,
-    Preprocessed,
-    PreprocessedNext,
-    Periodic,
-    Selector,
-}
-
-/// The opcode that follows those of the operators.
-const ASSERT: u32 = 3;
-const NO_REGISTER: u32 = u32::MAX;
-
-impl Instruction {
-    fn new(step: Step<Operand>, public: &[u32]) -> Self {
-        let encode = |operand| match operand {
-            Operand::Last => (Source::Last, 0),
-            Operand::Register(index) => (Source::Register, index),
-            Operand::Input(Term::Constant(word)) => (Source::Constant, word),
-            Operand::Input(Term::Public(index)) => (Source::Constant, public[index as usize]),
-            Operand::Input(Term::Selector(selector)) => (Source::Selector, selector as u32),
-            Operand::Input(Term::Column(table, index)) => (Source::of(table), index),
-            Operand::Input(Term::Gate(_)) => unreachable!("a gate is not an input"),
-        };
-        let (opcode, [left, right], target) = match step {
-            Step::Compute(operator, operands, target) => {
-                (operator as u32, operands.map(encode), target)
-            }
-            Step::Assert(operand, index) => {
-                (ASSERT, [encode(operand), (Source::Last, index)], None)
-            }
-        };
-        let code = opcode | (left.0 as u32) << 8 | (right.0 as u32) << 16;
-        Self { code, left: left.1, right: right.1, target: target.unwrap_or(NO_REGISTER) }
-    }
-}
-
-impl Source {
-    fn of(table: Table) -> Self {
-        match table {
-            Table::Trace => Self::Trace,
-            Table::TraceNext => Self::TraceNext,
-            Table::Preprocessed => Self::Preprocessed,
-            Table::PreprocessedNext => Self::PreprocessedNext,
-            Table::Periodic => Self::Periodic,
-        }
-    }
-}
-
 static UNITS: LazyLock<[(Field<u32>, Unit); 2]> = LazyLock::new(|| {
-    use super::{Operator, Selector};
     const TWINS: &[Twin] = &[
         twin!(Domain { shift, root, log_size }),
         twin!(Claim { point, value, weight }),
         twin!(Sizes { height, rows, period, trace, preprocessed }),
-        twin!(Instruction { code, left, right, target }),
+        Instruction::TWIN,
     ];
     let files = files![
         "stark.cu",
@@ -147,27 +85,12 @@ static UNITS: LazyLock<[(Field<u32>, Unit); 2]> = LazyLock::new(|| {
         ("COLUMNS_PER_WARP", COLUMNS_PER_WARP),
         ("ROWS_PER_THREAD", ROWS_PER_THREAD),
         ("INTERPRETER_THREADS", INTERPRETER_THREADS),
-        ("SHARED_REGISTERS", SHARED_REGISTERS),
-        ("NO_REGISTER", NO_REGISTER as usize),
-        ("ADD", Operator::Add as usize),
-        ("SUBTRACT", Operator::Subtract as usize),
-        ("MULTIPLY", Operator::Multiply as usize),
-        ("ASSERT", ASSERT as usize),
-        ("FIRST_ROW", Selector::FirstRow as usize),
-        ("LAST_ROW", Selector::LastRow as usize),
-        ("TRANSITION", Selector::Transition as usize),
-        ("LAST", Source::Last as usize),
-        ("REGISTER", Source::Register as usize),
-        ("CONSTANT", Source::Constant as usize),
-        ("TRACE", Source::Trace as usize),
-        ("TRACE_NEXT", Source::TraceNext as usize),
-        ("PREPROCESSED", Source::Preprocessed as usize),
-        ("PREPROCESSED_NEXT", Source::PreprocessedNext as usize),
-        ("PERIODIC", Source::Periodic as usize),
-        ("SELECTOR", Source::Selector as usize),
     ];
     let unit = Unit::new(Family::Portable, "stark", files).twins(TWINS);
-    let unit = constants.into_iter().fold(unit, |unit, (name, value)| unit.expects(name, value));
+    let constants = constants
+        .into_iter()
+        .chain(instruction::CONSTANTS.map(|(name, value)| (name, value as usize)));
+    let unit = constants.fold(unit, |unit, (name, value)| unit.expects(name, value));
     [(Field::baby_bear(), "BabyBear"), (Field::koala_bear(), "KoalaBear")]
         .map(|(field, name)| (field, unit.clone().define("FIELD", name)))
 });
@@ -285,8 +208,12 @@ impl Steps {
         last_point: u32,
     ) -> Result<Buffer<u32>> {
         let (stream, rows, segments) = (&self.stream, 1usize << log.rows, program.segments());
-        let code = program.steps.iter().map(|&step| Instruction::new(step, inputs.public));
-        let code = stream.upload(&code.chain([Instruction::zeroed()]).collect::<Vec<_>>())?;
+        let trace_is_vectors = rows >= ROWS_PER_THREAD
+            && inputs.trace.words.address().is_multiple_of(16)
+            && u32::try_from(inputs.trace.height() * size_of::<u32>()).is_ok();
+        let encoder = Encoder { public: inputs.public, trace_is_vectors };
+        let code: Vec<_> = program.steps.iter().map(|&step| encoder.instruction(step)).collect();
+        let code = stream.upload(&code)?;
         let (starts, weights) = (stream.upload(&program.starts)?, stream.upload(inputs.weights)?);
 
         // SAFETY: the kernel writes four columns, of the domain's size.
@@ -297,7 +224,7 @@ impl Steps {
             selectors
         };
 
-        let shared = program.registers.min(SHARED_REGISTERS);
+        let shared = program.registers.min(SHARED_REGISTERS as usize);
         let spilled_words = (program.registers - shared) * REGISTER_WORDS;
         let mut blocks = rows.div_ceil(REGISTER_WORDS) * segments;
         if let Some(room) = MOST_SPILLED_WORDS.checked_div(spilled_words) {
