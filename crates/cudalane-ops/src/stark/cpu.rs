@@ -7,7 +7,8 @@ use rayon::prelude::*;
 use super::kernels::{Claim, Domain, Sizes};
 use super::program::{Operand, Program, Step};
 use super::{Extension, Operator, Table, Term};
-use crate::field::{Field, Modulus, Residue};
+use crate::field::finite::Algebra;
+use crate::field::{Modulus, Quartic, Residue};
 
 /// The rows that the interpreter takes at a time.
 const LANES: usize = 32;
@@ -27,44 +28,20 @@ pub(super) fn transpose(rows: &[u32], columns: &mut [u32], log_height: u32) {
     });
 }
 
-/// The arithmetic of a field and its extension.
-#[derive(Clone, Copy)]
+/// The steps, in one field's extension.
+#[derive(Clone, Copy, Debug)]
 pub(super) struct Host {
+    field: Quartic,
     modulus: Modulus<u32>,
-    w: u32,
 }
 
 impl Host {
-    pub fn new(field: &Field<u32>) -> Self {
-        let w = field.modulus.encode(if *field == Field::baby_bear() { 11 } else { 3 });
-        Self { modulus: field.modulus, w }
-    }
-
-    fn add(&self, a: Extension, b: Extension) -> Extension {
-        from_fn(|i| a[i].add(b[i], &self.modulus))
-    }
-
-    fn sub(&self, a: Extension, b: Extension) -> Extension {
-        from_fn(|i| a[i].sub(b[i], &self.modulus))
+    pub fn new(field: Quartic) -> Self {
+        Self { field, modulus: field.base().modulus }
     }
 
     fn scale(&self, a: Extension, b: u32) -> Extension {
         a.map(|a| self.modulus.product(a, b))
-    }
-
-    fn product(&self, a: Extension, b: Extension) -> Extension {
-        b.iter().rev().fold([0; 4], |[s0, s1, s2, s3], &b| {
-            self.add([self.modulus.product(s3, self.w), s0, s1, s2], self.scale(a, b))
-        })
-    }
-
-    fn inverse(&self, a: Extension) -> Extension {
-        let neg = |x: u32| 0.sub(x, &self.modulus);
-        let mirrored = [a[0], neg(a[1]), a[2], neg(a[3])];
-        let even = self.product(a, mirrored);
-        let conjugate = [even[0], 0, neg(even[2]), 0];
-        let norm = self.product(even, conjugate)[0];
-        self.scale(self.product(mirrored, conjugate), self.modulus.inverse(norm))
     }
 
     fn point(&self, domain: Domain, row: usize) -> u32 {
@@ -74,12 +51,12 @@ impl Host {
 
     /// 1/(`point` − `x`).
     fn inverse_distance(&self, point: Extension, x: u32) -> Extension {
-        self.inverse(self.sub(point, [x, 0, 0, 0]))
+        self.field.reciprocal(self.field.difference(point, [x, 0, 0, 0]))
     }
 
     fn dot(&self, weights: &[Extension], values: impl Iterator<Item = u32>) -> Extension {
         let terms = weights.iter().zip(values).map(|(&weight, value)| self.scale(weight, value));
-        terms.fold([0; 4], |sum, term| self.add(sum, term))
+        terms.fold([0; 4], |sum, term| self.field.sum(sum, term))
     }
 
     pub fn weights(
@@ -90,7 +67,7 @@ impl Host {
         scale: Extension,
     ) {
         self.for_points(out, domain, |_, x, weight| {
-            *weight = self.scale(self.product(self.inverse_distance(point, x), scale), x);
+            *weight = self.scale(self.field.product(self.inverse_distance(point, x), scale), x);
         });
     }
 
@@ -113,9 +90,11 @@ impl Host {
         self.for_points(codeword, domain, |row, x, total| {
             let mixed = self.dot(powers, columns[row..].iter().step_by(stride).copied());
             for claim in claims {
-                let difference = self.product(self.sub(claim.value, mixed), claim.weight);
-                let quotient = self.product(difference, self.inverse_distance(claim.point, x));
-                *total = self.add(*total, quotient);
+                let difference =
+                    self.field.product(self.field.difference(claim.value, mixed), claim.weight);
+                let quotient =
+                    self.field.product(difference, self.inverse_distance(claim.point, x));
+                *total = self.field.sum(*total, quotient);
             }
         });
     }
@@ -129,9 +108,9 @@ impl Host {
     ) {
         self.for_points(out, domain, |row, halved_inverse, folded| {
             let (plus, minus) = (values[2 * row], values[2 * row + 1]);
-            let even = self.scale(self.add(plus, minus), domain.shift);
-            let odd = self.scale(self.sub(plus, minus), halved_inverse);
-            *folded = self.add(even, self.product(odd, beta));
+            let even = self.scale(self.field.sum(plus, minus), domain.shift);
+            let odd = self.scale(self.field.difference(plus, minus), halved_inverse);
+            *folded = self.field.sum(even, self.field.product(odd, beta));
         });
     }
 
@@ -224,8 +203,9 @@ impl Interpreter<'_> {
                 match step {
                     Step::Assert(operand, index) => {
                         for (total, value) in totals.iter_mut().zip(fetch(operand)) {
-                            *total =
-                                host.add(*total, host.scale(self.weights[index as usize], value));
+                            *total = host
+                                .field
+                                .sum(*total, host.scale(self.weights[index as usize], value));
                         }
                     }
                     Step::Compute(operator, operands, target) => {

@@ -80,13 +80,15 @@ impl Codeword {
 pub struct Steps {
     stream: Stream,
     field: Field<u32>,
+    host: cpu::Host,
     unit: &'static crate::jit::Unit,
 }
 
 impl Steps {
     /// `field` is BabyBear or KoalaBear.
     pub fn new(stream: &Stream, field: &Field<u32>) -> Result<Self> {
-        Ok(Self { stream: stream.clone(), field: *field, unit: kernels::unit(field)? })
+        let (extension, unit) = kernels::unit(field)?;
+        Ok(Self { stream: stream.clone(), field: *field, host: cpu::Host::new(*extension), unit })
     }
 
     /// Turns a row-major matrix into a column-major one, with its rows in bit-reversed order.
@@ -107,12 +109,12 @@ impl Steps {
 
     /// For each x of the first 2^`log_rows` rows, `scale`·x/(`point` − x).
     pub fn weights(&self, log_rows: u32, point: Extension, scale: Extension) -> Result<Codeword> {
-        let (domain, field) = (self.domain(log_rows)?, self.field);
+        let (domain, host) = (self.domain(log_rows)?, self.host);
         // SAFETY: either branch writes every element.
         let mut weights = unsafe { self.stream.uninit(1 << log_rows)? };
         if self.is_on_host(0) {
             self.stream.compute("weights", &mut weights, move |weights| {
-                cpu::Host::new(&field).weights(weights, domain, point, scale);
+                host.weights(weights, domain, point, scale);
                 Ok(())
             })?;
         } else {
@@ -127,10 +129,10 @@ impl Steps {
         if !self.is_on_host(columns.words.len()) {
             return self.launch_interpolate(columns, weights);
         }
-        let (mut sums, field) = (self.stream.zeros(4 * columns.width)?, self.field);
+        let (mut sums, host) = (self.stream.zeros(4 * columns.width)?, self.host);
         let operands = (&columns.words, &weights.0, &mut sums);
         self.stream.compute("interpolate", operands, move |(columns, weights, sums)| {
-            cpu::Host::new(&field).interpolate(columns, weights, sums.as_chunks_mut().0);
+            host.interpolate(columns, weights, sums.as_chunks_mut().0);
             Ok(())
         })?;
         Ok(sums)
@@ -159,28 +161,28 @@ impl Steps {
         if !self.is_on_host(columns.words.len()) {
             return self.launch_reduce(columns, &powers, domain, claims, codeword);
         }
-        let (claims, field) = (claims.to_vec(), self.field);
+        let (claims, host) = (claims.to_vec(), self.host);
         let operands = (&columns.words, &powers, &mut codeword.0);
         self.stream.compute("reduce", operands, move |(columns, powers, codeword)| {
-            cpu::Host::new(&field).reduce(columns, powers, domain, &claims, codeword);
+            host.reduce(columns, powers, domain, &claims, codeword);
             Ok(())
         })
     }
 
     /// Halves a codeword: (f(x) + f(−x))/2 + `beta`·(f(x) − f(−x))/2x, where x has no shift.
     pub fn fold(&self, codeword: &Codeword, beta: Extension) -> Result<Codeword> {
-        let (field, modulus) = (self.field, self.field.modulus);
+        let (host, modulus) = (self.host, self.field.modulus);
         let log_size = codeword.log_height().checked_sub(1);
         let halved_inverses = Domain {
             shift: modulus.inverse(modulus.encode(2)),
-            root: modulus.inverse(field.root(codeword.log_height())),
+            root: modulus.inverse(self.field.root(codeword.log_height())),
             log_size: log_size.ok_or_else(|| invalid("one value cannot be folded".into()))?,
         };
         // SAFETY: either branch writes every element.
         let mut folded = unsafe { self.stream.uninit(codeword.0.len() / 2)? };
         if self.is_on_host(0) {
             self.stream.compute("fold", (&codeword.0, &mut folded), move |(values, folded)| {
-                cpu::Host::new(&field).fold(values, folded, halved_inverses, beta);
+                host.fold(values, folded, halved_inverses, beta);
                 Ok(())
             })?;
         } else {

@@ -68,7 +68,7 @@ impl Steps {
     /// With q chunks, chunk c has the points g·ω^(c + q·k), in the bit-reversed order of k.
     pub fn quotient(&self, program: &Program, inputs: Inputs) -> Result<Buffer<u32>> {
         let log = inputs.sizes(program)?;
-        let (domain, field) = (self.domain(log.rows)?, self.field);
+        let (domain, field, host) = (self.domain(log.rows)?, self.field, self.host);
         let last_point = field.modulus.inverse(field.root(log.height));
         if !self.is_on_host(inputs.trace.words.len()) {
             return self.launch_quotient(program, inputs, log, domain, last_point);
@@ -85,7 +85,7 @@ impl Steps {
             operands,
             move |(trace, preprocessed, periodic, out)| {
                 let interpreter = cpu::Interpreter {
-                    host: cpu::Host::new(&field),
+                    host,
                     program: &program,
                     trace,
                     preprocessed: preprocessed.unwrap_or_default(),

@@ -9,7 +9,7 @@ use cudalane::{Attribute, Buffer, Error, ErrorKind, Grid, Kernel, Result, Value,
 
 use self::instruction::{Encoder, Instruction, SHARED_REGISTERS};
 use super::{Codeword, Columns, Extension, Inputs, Program, Steps};
-use crate::field::Field;
+use crate::field::{Field, Quartic};
 use crate::jit::{self, Family, Twin, Unit, files, twin};
 
 const WARP: usize = 32;
@@ -63,7 +63,7 @@ pub(super) struct Sizes {
     pub preprocessed: u32,
 }
 
-static UNITS: LazyLock<[(Field<u32>, Unit); 2]> = LazyLock::new(|| {
+static UNITS: LazyLock<[(Quartic, Unit); 2]> = LazyLock::new(|| {
     const TWINS: &[Twin] = &[
         twin!(Domain { shift, root, log_size }),
         twin!(Claim { point, value, weight }),
@@ -91,7 +91,7 @@ static UNITS: LazyLock<[(Field<u32>, Unit); 2]> = LazyLock::new(|| {
         .into_iter()
         .chain(instruction::CONSTANTS.map(|(name, value)| (name, value as usize)));
     let unit = constants.fold(unit, |unit, (name, value)| unit.expects(name, value));
-    [(Field::baby_bear(), "BabyBear"), (Field::koala_bear(), "KoalaBear")]
+    [(Quartic::baby_bear(), "BabyBear"), (Quartic::koala_bear(), "KoalaBear")]
         .map(|(field, name)| (field, unit.clone().define("FIELD", name)))
 });
 
@@ -99,8 +99,8 @@ pub(crate) fn units() -> impl Iterator<Item = Unit> {
     UNITS.iter().map(|(_, unit)| unit.clone())
 }
 
-pub(super) fn unit(field: &Field<u32>) -> Result<&'static Unit> {
-    UNITS.iter().find(|(known, _)| known == field).map(|(_, unit)| unit).ok_or_else(|| {
+pub(super) fn unit(field: &Field<u32>) -> Result<&'static (Quartic, Unit)> {
+    UNITS.iter().find(|(known, _)| known.base() == *field).ok_or_else(|| {
         Error::new(ErrorKind::Unsupported, "prove", "the field is not BabyBear or KoalaBear")
     })
 }
