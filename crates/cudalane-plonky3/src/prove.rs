@@ -160,8 +160,10 @@ fn while_uploading<F: Field, R>(
     let failed = |cause: &dyn fmt::Display| {
         Error::new(ErrorKind::Io, "prove", format!("the thread that uploads the trace: {cause}"))
     };
-    let (sender, receiver) = mpsc::channel();
     thread::scope(|scope| {
+        // The channel holds nothing, so freeing starts only when `work` takes the upload. Unmapping
+        // blocks every thread that grows its heap, as reading an AIR does all the time.
+        let (sender, receiver) = mpsc::sync_channel(0);
         let upload = move || drop(sender.send(stream.upload(words(values.borrow()))));
         let builder = thread::Builder::new().name("cudalane-trace".into());
         builder.spawn_scoped(scope, upload).map_err(|cause| failed(&cause))?;

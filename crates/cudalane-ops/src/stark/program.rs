@@ -4,7 +4,8 @@
 //!    few to fill a GPU. A gate that two segments need is in both.
 //! 2. A segment's gates are ordered depth first, with the operand that needs more registers first
 //!    (Sethi and Ullman). So most results are used by the very next gate, and need no register.
-//! 3. Any other result takes the lowest free register, until its last use.
+//! 3. Any other result takes a free register, until its last use (linear scan). Short-lived results
+//!    get the lowest, which are the fastest.
 
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
@@ -19,6 +20,8 @@ const ENOUGH_ROWS: usize = 1 << 21;
 const MOST_SEGMENTS: usize = 16;
 /// A shorter segment costs more in writing its share than it gains.
 const SHORTEST_SEGMENT: usize = 256;
+/// A result that is last used within so many steps is short-lived.
+const SHORT_LIFE: usize = 16;
 /// So that every index fits in 32 bits, whatever is repeated.
 const MOST_STEPS: usize = 1 << 26;
 
@@ -176,7 +179,7 @@ impl<'a> Order<'a> {
 
 /// Gives each result that outlives the next gate a register. Also returns how many there are.
 fn allocate(steps: &[Step<Term>]) -> (Vec<Step<Operand>>, usize) {
-    let mut last_loads = vec![None; steps.len()];
+    let mut last_loads: Vec<Option<usize>> = vec![None; steps.len()];
     let mut latest = None;
     for (index, step) in steps.iter().enumerate() {
         for source in step.operands().iter().filter_map(|operand| operand.gate()) {
@@ -189,35 +192,42 @@ fn allocate(steps: &[Step<Term>]) -> (Vec<Step<Operand>>, usize) {
         }
     }
 
-    let (mut free, mut count) = (BinaryHeap::new(), 0);
-    let mut registers = vec![0; steps.len()];
-    let mut allocated = Vec::with_capacity(steps.len());
-    for (index, step) in steps.iter().enumerate() {
-        let mut place = |term: Term| match term.gate() {
-            None => Operand::Input(term),
-            source if source == latest => Operand::Last,
-            Some(source) => {
-                if last_loads[source].take_if(|last| *last == index).is_some() {
-                    free.push(Reverse(registers[source]));
-                }
-                Operand::Register(registers[source])
+    let (mut registers, mut count) = (vec![None; steps.len()], 0);
+    for short_lived in [true, false] {
+        let (mut free, mut live) = (BinaryHeap::new(), BinaryHeap::<Reverse<(usize, u32)>>::new());
+        let lives = last_loads.iter().enumerate().filter_map(|(start, end)| Some((start, (*end)?)));
+        for (start, end) in lives.filter(|(start, end)| (end - start <= SHORT_LIFE) == short_lived)
+        {
+            // A step loads before it stores, so its result can take an operand's register.
+            while let Some(&Reverse((_, register))) = live.peek().filter(|first| first.0.0 <= start)
+            {
+                live.pop();
+                free.push(Reverse(register));
             }
+            let register = free.pop().map_or(count, |Reverse(lowest)| lowest);
+            count = count.max(register + 1);
+            live.push(Reverse((end, register)));
+            registers[start] = Some(register);
+        }
+    }
+
+    let mut latest = None;
+    let allocated = steps.iter().enumerate().map(|(index, step)| {
+        let place = |term: Term| match term.gate() {
+            None => Operand::Input(term),
+            Some(source) => (registers[source].filter(|_| Some(source) != latest))
+                .map_or(Operand::Last, Operand::Register),
         };
-        allocated.push(match *step {
+        match *step {
             Step::Assert(term, constraint) => Step::Assert(place(term), constraint),
             Step::Compute(operator, operands, _) => {
                 let operands = operands.map(place);
-                let target = last_loads[index].map(|_| {
-                    registers[index] = free.pop().map_or(count, |Reverse(lowest)| lowest);
-                    count = count.max(registers[index] + 1);
-                    registers[index]
-                });
                 latest = Some(index);
-                Step::Compute(operator, operands, target)
+                Step::Compute(operator, operands, registers[index])
             }
-        });
-    }
-    (allocated, count as usize)
+        }
+    });
+    (allocated.collect(), count as usize)
 }
 
 #[cfg(test)]
@@ -258,6 +268,22 @@ mod tests {
         circuit.constraints = (0..10_000).map(|index| Term::Gate(2 * index + 1)).collect();
         let segments = |rows| Program::compile(&circuit, rows).unwrap().segments();
         assert_eq!([1, 1 << 19, 1 << 21].map(segments), [16, 4, 1]);
+    }
+
+    #[test]
+    fn long_lived_results_leave_the_lowest_register_free() {
+        let mut circuit = sum_of_squares(100, 0);
+        let sums = (1..100).map(|index| Term::Gate(2 * index + 1));
+        circuit.constraints = sums.clone().chain(sums).collect();
+        let product = (Operator::Multiply, [Term::Gate(200), Term::Gate(201)]);
+        let factors = [Operator::Add, Operator::Subtract].map(|op| (op, [column(0), column(1)]));
+        circuit.gates.extend(factors.into_iter().chain([product]));
+        circuit.constraints.insert(99, Term::Gate(202));
+
+        let program = Program::compile(&circuit, ENOUGH_ROWS).unwrap();
+        let expected =
+            Step::Compute(Operator::Multiply, [Operand::Register(0), Operand::Last], None);
+        assert!(program.registers >= 99 && program.steps.contains(&expected));
     }
 
     #[test]

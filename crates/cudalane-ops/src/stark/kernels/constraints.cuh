@@ -7,7 +7,7 @@
 
 #include "domain.cuh"
 
-constexpr int ROWS_PER_THREAD = 4, INTERPRETER_THREADS = 128, SHARED_REGISTERS = 16;
+constexpr int ROWS_PER_THREAD = 4, INTERPRETER_THREADS = 128, SHARED_REGISTERS = 12;
 
 enum Selector : u32 { FIRST_ROW, LAST_ROW, TRANSITION, INVERSE_VANISHING };
 // Each choice is a bit of its own, because a test of one costs less than a switch.

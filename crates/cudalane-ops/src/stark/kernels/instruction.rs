@@ -36,7 +36,7 @@ constants! {
 
     LEFT_SHIFT = 4,
     RIGHT_SHIFT = 16,
-    SHARED_REGISTERS = 16,
+    SHARED_REGISTERS = 12,
     NO_REGISTER = u32::MAX,
 }
 
