@@ -21,8 +21,10 @@ pub(crate) struct Folding<F: Field> {
     pub final_polynomial: Vec<Challenge<F>>,
     pub query_witness: F,
     /// For each round: each query's siblings, and a proof.
-    pub openings: Vec<(Vec<Vec<Challenge<F>>>, PrunedMerklePaths<F, 8>)>,
+    pub openings: Vec<(Siblings<F>, PrunedMerklePaths<F, 8>)>,
 }
+
+type Siblings<F> = Vec<Vec<Challenge<F>>>;
 
 /// One round's codeword, committed with the values that fold into one as a row.
 struct Round {
