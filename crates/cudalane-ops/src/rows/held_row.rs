@@ -3,7 +3,7 @@
 use cudalane::Grid;
 
 use super::shape::Shape;
-use super::team::{self, MOST_BLOCKS, MOST_THREADS, Team, WARP, tune};
+use super::team::{self, MOST_BLOCKS, MOST_THREADS, Team, WARP};
 use super::width;
 use crate::float::ElementType;
 use crate::jit::{Family, Unit};
@@ -35,6 +35,8 @@ impl Holding {
 
 /// The vectors that a thread holds, unless it is in a cluster or has just one.
 pub(super) const HELD: usize = 4;
+/// Up to this many chunks for each multiprocessor, latency counts for more than bandwidth.
+const FEW_CHUNKS: usize = 2048;
 /// A cluster's blocks have about so many threads, or up to twice that once it is at its largest.
 const CLUSTERED_THREADS: usize = 256;
 
@@ -54,10 +56,10 @@ impl Variant {
     /// The variant and the grid for rows that are read `width` elements at a time.
     pub fn choose(shape: Shape, width: usize, target: &Target) -> (Self, Grid) {
         let chunks = shape.columns / width;
-        let is_one_wave = shape.rows * chunks <= target.multiprocessors * tune("T_WAVE", 1024);
+        let is_small = shape.rows * chunks <= target.multiprocessors * FEW_CHUNKS;
         let holding = if width == 1 {
             Holding::Elements
-        } else if chunks <= HELD || (chunks <= MOST_THREADS && is_one_wave) {
+        } else if chunks <= HELD || (chunks <= MOST_THREADS && is_small) {
             Holding::Vector
         } else if chunks <= HELD * MOST_THREADS || !target.allows(Family::Hopper) {
             Holding::Vectors

@@ -13,10 +13,6 @@ pub(super) const MOST_THREADS: usize = 1024;
 /// The largest cluster that every Hopper GPU can run.
 pub(super) const MOST_BLOCKS: usize = 8;
 
-pub(super) fn tune(name: &str, default: usize) -> usize {
-    std::env::var(name).map_or(default, |value| value.parse().unwrap())
-}
-
 /// The threads that share a row.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Team {
@@ -41,7 +37,12 @@ impl Team {
 
     /// A grid with `parts` teams for each of `rows`.
     pub fn grid(self, rows: usize, parts: usize) -> Grid {
-        let teams = if self.threads <= WARP { BLOCK / self.threads } else { 1 };
+        self.grid_of(BLOCK, rows, parts)
+    }
+
+    /// Like [`grid`](Self::grid), where teams within a warp make up blocks of `block` threads.
+    pub fn grid_of(self, block: usize, rows: usize, parts: usize) -> Grid {
+        let teams = if self.threads <= WARP { block / self.threads } else { 1 };
         let grid = Grid::new((rows.div_ceil(teams) * self.blocks, parts), (self.threads, teams));
         if self.is_clustered() { grid.cluster(self.blocks) } else { grid }.overlap_previous(true)
     }

@@ -66,7 +66,14 @@ fn probabilities(logits: &[f64], (temperature, k, p): Options) -> Vec<f64> {
 /// Each token is where the row's draw falls in the cumulative distribution, and is the CPU's.
 pub fn follows_the_formula<T: Float>(stream: &Stream, kernels: Kernels) -> Outcome {
     let (cpu, mut rng) = (Device::cpu().stream()?, Rng::with_seed(8));
-    let mixes = [(1.0, 0, 1.0), (5.0, 7, 1.0), (0.7, 0, 0.9), (1.5, 500, 0.6), (1e30, 2, 1.0)];
+    let mixes = [
+        (1.0, 0, 1.0),
+        (5.0, 7, 1.0),
+        (0.7, 0, 0.9),
+        (1.5, 500, 0.6),
+        (1e30, 2, 1.0),
+        (0.3, 40, 0.97),
+    ];
     for (rows, columns) in [(40, 1), (300, 9), (33, 1000), (9, 9001), (4, 49_152), (2, 140_001)] {
         let values = gaussian(&mut rng, rows * columns);
         let layout = Layout { offset: 1, ..Layout::dense(rows, columns).wider() };

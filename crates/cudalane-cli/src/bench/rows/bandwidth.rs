@@ -7,8 +7,8 @@ use cudalane_ops::{Binary, Convert, Float, Function, Norm, NormTerms, Reduce, So
 use crate::bench::samples::{Stretches, Values};
 use crate::bench::{Bench, Measurement};
 
-/// From a head to a vocabulary. Rows of 50,257 are not aligned.
-const LENGTHS: [usize; 9] = [64, 576, 2048, 4096, 16384, 32000, 49152, 50257, 128256];
+/// From a head to a vocabulary. Rows of 1,001 and of 50,257 are not aligned.
+const LENGTHS: [usize; 10] = [64, 576, 1001, 2048, 4096, 16384, 32000, 49152, 50257, 128256];
 
 #[derive(Clone, Copy, PartialEq)]
 enum Work {
@@ -30,7 +30,7 @@ impl Work {
         (Self::Rms, "RMSNorm", &LENGTHS),
         (Self::Layer, "LayerNorm", &LENGTHS),
         (Self::Softmax, "softmax", &LENGTHS),
-        (Self::Sum, "sum", &[64, 4096, 128256]),
+        (Self::Sum, "sum", &[64, 4096, 50257, 128256]),
         (Self::Max, "max", &[64, 4096, 128256]),
         (Self::Silu, "SiLU", &[4096]),
         (Self::Gelu, "GELU", &[4096]),

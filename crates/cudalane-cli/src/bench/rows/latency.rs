@@ -1,10 +1,10 @@
 //! The time that one small call adds to a graph, in which each call waits for the one before.
 //!
-//! Each result is checked against the CPU's.
+//! Each result is checked against the CPU's, and its error is the distance from that.
 
 use anyhow::{Result, ensure};
 use cudalane::{Buffer, Device, Stream};
-use cudalane_ops::{Argmax, Binary, Float, Function, Gather, Norm, Pooling, Rotary, Sample, bf16};
+use cudalane_ops::{Argmax, Binary, Function, Gather, Norm, Pooling, Rotary, Sample, bf16};
 
 use crate::bench::{Bench, gaussian};
 
@@ -113,9 +113,17 @@ fn cases() -> Vec<(String, Call)> {
     cases
 }
 
-/// Whether two results are at most a rounding apart.
-fn agree<T: Float>(a: T, b: T) -> bool {
-    (a.widen() - b.widen()).abs() <= 1e-5 + b.widen().abs() / 128.0
+/// The relative L2 distance of two results, over the elements that either changed from `before`.
+/// It is `None` if they are the same.
+fn distance(ours: &[bf16], expected: &[bf16], before: &[bf16]) -> Option<f64> {
+    let (mut error, mut norm) = (0.0, 0.0);
+    for ((ours, expected), before) in ours.iter().zip(expected).zip(before) {
+        if ours != before || expected != before {
+            error += (ours.to_f64() - expected.to_f64()).powi(2);
+            norm += expected.to_f64().powi(2);
+        }
+    }
+    (error != 0.0).then(|| (error / norm).sqrt())
 }
 
 pub fn run(bench: &mut Bench) -> Result<()> {
@@ -125,16 +133,18 @@ pub fn run(bench: &mut Bench) -> Result<()> {
     }
     let (stream, cpu) = (bench.stream.clone(), Device::cpu().stream()?);
     let (mut arrays, mut on_cpu) = (Arrays::new(&stream)?, Arrays::new(&cpu)?);
+    let before = cpu.download(&on_cpu.x)?;
     let calls = if bench.is_gpu() { CALLS } else { 1 };
     for (case, call) in cases {
         bench.begin(&case);
         let (ours, expected) = (arrays.result(&stream, &call)?, on_cpu.result(&cpu, &call)?);
-        let is_close = ours.0.into_iter().zip(expected.0).all(|(a, b)| a == b || agree(a, b));
-        ensure!(is_close && ours.1 == expected.1, "{case}: the result is not the CPU's");
+        ensure!(ours.1 == expected.1, "{case}: the tokens are not the CPU's");
+        let error = distance(&ours.0, &expected.0, &before);
+        bench.check(&case, error.unwrap_or(0.0), 1e-3)?;
         let record = |stream: &Stream| (0..calls).try_for_each(|_| call(stream, &mut arrays));
         let graph = stream.device().capture(record)?;
         let ms = bench.time(|stream| stream.replay(&graph))?;
-        bench.record(&case, ms / calls as f64, None, &[])?;
+        bench.record(&case, ms / calls as f64, error, &[])?;
     }
     Ok(())
 }

@@ -9,7 +9,7 @@ use crate::Float;
 use crate::float::ElementType;
 use crate::jit::{self, Family, Twin, Unit, twin};
 use crate::rows::shape::Shape;
-use crate::rows::team::{Tiling, tune};
+use crate::rows::team::Tiling;
 use crate::rows::{sources, width};
 
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -34,7 +34,7 @@ const TWINS: &[Twin] = &[
 
 /// The chunks of each thread.
 fn batch(width: usize) -> usize {
-    if width == 1 { 8 } else { tune("T_BATCH", 2) }
+    if width == 1 { 8 } else { 2 }
 }
 
 fn unit((element, width): (ElementType, usize)) -> Unit {

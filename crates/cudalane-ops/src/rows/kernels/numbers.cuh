@@ -20,6 +20,13 @@ __device__ __forceinline__ float quick_reciprocal(float x) {
 }
 
 // Unlike fmaxf and fminf, these two keep a NaN.
-__device__ __forceinline__ float larger(float a, float b) { return b > a || b != b ? b : a; }
+__device__ __forceinline__ float larger(float a, float b) {
+#if __CUDA_ARCH__ >= 800
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+#else
+  return b > a || b != b ? b : a;
+#endif
+}
 
-__device__ __forceinline__ float smaller(float a, float b) { return b < a || b != b ? b : a; }
+__device__ __forceinline__ float smaller(float a, float b) { return -larger(-a, -b); }

@@ -5,6 +5,7 @@ use cudalane::{Attribute, Result, Stream, Value, View, ViewMut};
 
 use super::problem::{Axis, Problem};
 use crate::Float;
+use crate::divisor::{DIVISOR, Divisor};
 use crate::float::ElementType;
 use crate::jit::{self, Twin, Unit, twin};
 use crate::rows::team::{self, MOST_THREADS, Team, WARP};
@@ -12,20 +13,27 @@ use crate::rows::{sources, width};
 
 /// Of the square of taps that a thread loads at a time.
 const SIDE: usize = 3;
+/// A thread does so little that smaller blocks could not be started fast enough.
+const THREADS: usize = 256;
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 struct Argument {
     outputs: usize,
-    channels: usize,
+    channels: Divisor,
+    columns: Divisor,
+    lines: Divisor,
     y: Axis,
     x: Axis,
     across: u32,
     counts_padding: u32,
 }
 
-const TWINS: &[Twin] =
-    &[Axis::TWIN, twin!(Argument as Problem { outputs, channels, y, x, across, counts_padding })];
+const TWINS: &[Twin] = &[
+    Axis::TWIN,
+    DIVISOR,
+    twin!(Argument as Problem { outputs, channels, columns, lines, y, x, across, counts_padding }),
+];
 
 fn unit(element: ElementType, width: usize, averages: bool) -> Unit {
     team::unit(false, |family| {
@@ -62,7 +70,11 @@ pub(super) fn run<T: Float>(
     let team = Team::in_block((across * squares(y)).min(most));
 
     let (across, counts_padding) = (across as u32, problem.counts_padding.into());
-    let argument = Argument { outputs, channels, y, x, across, counts_padding };
+    let [channels, columns, lines] =
+        [channels, x.output as usize, y.output as usize].map(Divisor::new);
+    let argument = Argument { outputs, channels, columns, lines, y, x, across, counts_padding };
     // SAFETY: both arrays hold their shapes, in whole aligned chunks, and windows are clipped.
-    unsafe { stream.launch(&kernel, team.grid(outputs, 1), (input, output, Value(argument))) }
+    unsafe {
+        stream.launch(&kernel, team.grid_of(THREADS, outputs, 1), (input, output, Value(argument)))
+    }
 }

@@ -4,6 +4,7 @@
 // of its window, so that a small window is one batch of loads by one thread.
 
 #include "chunk.cuh"
+#include "divisor.cuh"
 #include "summary.cuh"
 #include "team.cuh"
 
@@ -23,7 +24,9 @@ struct Axis {
 
 // Channels and outputs are in chunks.
 struct Problem {
-  u64 outputs, channels;
+  u64 outputs;
+  // Of the output.
+  Divisor channels, columns, lines;
   Axis y, x;
   // How many of a window's lanes lie side by side. It is a power of two.
   u32 across;
@@ -45,13 +48,12 @@ extern "C" __global__ void __launch_bounds__(256)
   allow_next_kernel();
   const Team team{};
   const u64 item = min(team.row, problem.outputs - 1);
-  const u64 pixel = item / problem.channels, line = pixel / problem.x.output;
-  const u64 image = line / problem.y.output;
-  const uint2 ys = problem.y.clip(line - image * problem.y.output);
-  const uint2 xs = problem.x.clip(pixel - line * problem.x.output);
-  const u64 pitch = problem.x.input * problem.channels;
-  input += (image * problem.y.input + ys.x) * pitch + xs.x * problem.channels +
-           (item - pixel * problem.channels);
+  const u64 channels = problem.channels.value, pitch = problem.x.input * channels;
+  i64 image = item;
+  const u64 channel = problem.channels.take(image);
+  const uint2 xs = problem.x.clip(problem.columns.take(image));
+  const uint2 ys = problem.y.clip(problem.lines.take(image));
+  input += (image * problem.y.input + ys.x) * pitch + xs.x * channels + channel;
   const u32 shift = __ffs(problem.across) - 1;
 
   wait_for_previous_kernel();
@@ -62,14 +64,14 @@ extern "C" __global__ void __launch_bounds__(256)
   for (u32 y = (team.rank >> shift) * SIDE; y < ys.y; y += (team.size >> shift) * SIDE) {
 #pragma unroll 1
     for (u32 x = (team.rank & (problem.across - 1)) * SIDE; x < xs.y; x += problem.across * SIDE) {
-      const Piece* corner = input + y * pitch + x * problem.channels;
+      const Piece* corner = input + y * pitch + x * channels;
       Piece taps[SIDE * SIDE];
 #pragma unroll
       for (int tap = 0; tap < SIDE * SIDE; ++tap) {
         const int down = tap / SIDE, along = tap % SIDE;
         taps[tap] = Piece::filled(SUMMARY::none().value);
         if (y + down < ys.y && x + along < xs.y) {
-          taps[tap] = corner[down * pitch + along * problem.channels];
+          taps[tap] = corner[down * pitch + along * channels];
         }
       }
 #pragma unroll

@@ -8,7 +8,7 @@ use crate::Float;
 use crate::float::ElementType;
 use crate::jit::{self, Twin, Unit, twin};
 use crate::rows::shape::Shape;
-use crate::rows::team::{self, MOST_THREADS, Team, WARP, tune};
+use crate::rows::team::{self, MOST_THREADS, Team, WARP};
 use crate::rows::{sources, width};
 
 /// What the kernel writes for each row.
@@ -48,6 +48,8 @@ const TWINS: &[Twin] = &[twin!(Argument as Problem { rows, columns, stride, fact
 
 /// The chunks that a thread loads at a time.
 const BATCH: usize = 4;
+/// The batches that a thread takes, where rows are plenty. They make up for the merging.
+const RUN: usize = 8;
 /// The threads of a team that has part of a row.
 const PART: usize = 256;
 
@@ -70,9 +72,8 @@ pub(crate) fn units() -> impl Iterator<Item = Unit> {
 fn teams(rows: usize, batches: usize, multiprocessors: usize) -> (Team, usize) {
     // The threads that a row needs for the GPU to be full.
     let filling = (multiprocessors * 2 * MOST_THREADS).div_ceil(rows);
-    if batches <= tune("T_ALONE", 2048) || filling <= MOST_THREADS {
-        // Where rows are plenty, long runs in each thread make up for the merging.
-        let threads = filling.max(batches / tune("T_RUN", 8)).max(WARP).min(batches);
+    if batches <= MOST_THREADS || filling <= MOST_THREADS {
+        let threads = filling.max(batches / RUN).max(WARP).min(batches);
         return (Team::in_block(threads.max(2)), 1);
     }
     (Team::in_block(PART), filling.min(batches).div_ceil(PART).min(MOST_THREADS))

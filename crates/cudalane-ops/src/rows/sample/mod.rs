@@ -62,7 +62,7 @@ struct Problem {
 }
 
 impl Sample {
-    /// A draw from each of `rows`. There are fewer than 2³² `columns`.
+    /// A draw from each row. There are fewer than 2³¹ `rows` and 2³² `columns`.
     pub fn new(rows: usize, columns: usize) -> Self {
         let shape = Shape { rows, columns };
         Self { shape, stride: None, temperature: 1.0, top_k: 0, top_p: 1.0, kernels: Kernels::Auto }
@@ -100,8 +100,8 @@ impl Sample {
     /// Queues the draws. Each row has one element of `seeds`, of `counters` and of `tokens`.
     ///
     /// # Errors
-    /// [`InvalidInput`](cudalane::ErrorKind::InvalidInput) if a buffer is too short or an option is
-    /// out of range.
+    /// [`InvalidInput`](cudalane::ErrorKind::InvalidInput) if a buffer is too short, or a size or
+    /// an option is out of range.
     /// [`Overflow`](cudalane::ErrorKind::Overflow) if the logits do not fit in the address space.
     pub fn run<'a, T: Float>(
         &self,
@@ -120,6 +120,7 @@ impl Sample {
         CHECKS.require((0.0..=1.0).contains(&top_p), || {
             format!("top-p is {top_p}; it must be from 0 to 1")
         })?;
+        CHECKS.at_most("the number of rows", shape.rows, i32::MAX as usize)?;
         CHECKS.at_most("the number of columns", shape.columns, u32::MAX as usize)?;
         let stride = CHECKS.input("the matrix of logits", shape, self.stride, logits.len())?;
         CHECKS.each_row("seeds", seeds.len(), shape.rows)?;

@@ -51,7 +51,8 @@ pub(super) fn run<T: Float>(
 ) -> Result<()> {
     let Problem { shape, stride, rate, top_k, top_p } = *problem;
     let most = if target.allows(Family::Hopper) { MOST_BLOCKS } else { 1 };
-    let spare = RESIDENT * target.multiprocessors / shape.rows;
+    // A cluster lies within one group of multiprocessors, so clusters cannot fill all of them.
+    let spare = RESIDENT * target.multiprocessors * 3 / 4 / shape.rows;
     let blocks = shape.columns.div_ceil(THREADS * BATCH).min(spare).clamp(1, most);
     let team = Team { threads: THREADS, blocks };
     let unit = unit(T::ELEMENT_TYPE, team.is_clustered());

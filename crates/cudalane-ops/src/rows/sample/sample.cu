@@ -85,6 +85,8 @@ struct Sampler {
   const u32 warp = team.rank / WARP;
   float peak = 0.0f;
   u32 least_key = 0;
+  // That of this thread's largest logit. The thread sits out passes that look only above it.
+  u32 own_key = 0;
   u32 exchanges = 0;
 
   // Calls visit(logit, column) for this thread's part of its warp's span, and for some padding of
@@ -132,32 +134,37 @@ struct Sampler {
   }
 
   // Raises the least key as far as it can go while what is kept measures at least
-  // needed(measure of all that is kept now). add(bin, logit) adds a logit's measure to a bin.
-  template <typename Add, typename Needed>
-  __device__ __forceinline__ void keep_top(Add add, Needed needed) {
-    u32 prefix = 0;
+  // needed(measure of all that is kept now). add(bin, logit) adds a logit's measure to a bin, and
+  // least_measure(key) is at most that of any logit from `key` up, unless that is zero.
+  template <typename Add, typename Needed, typename Least>
+  __device__ __forceinline__ void keep_top(Add add, Needed needed, Least least_measure) {
+    // All that is kept lies between two keys, and has the leading bits that they share.
+    int known = __clz(least_key ^ key_of(peak));
+    u32 prefix = least_key & ~u32(0xffffffffull >> known);
     u64 depth = 0;
 #pragma unroll 1
-    for (int known = 0; known < KEY_BITS; known += DIGIT_BITS) {
+    for (; known < KEY_BITS; known += DIGIT_BITS) {
       const u32 low = max(prefix, least_key), high = prefix | 0xffffffffu >> known;
       // The largest digit has the first bin.
       const u64 amount = exchange([&](uint2* bins) {
+        if (own_key < low) return;
         for_each([&](float x, u32) {
           const u32 key = key_of(x);
           if (key - low <= high - low) add(bins[~(key << known) >> (32 - DIGIT_BITS)], x);
         });
       });
-      const Place place = locate(amount, [&](u64 total) { return known ? depth : needed(total); });
+      const Place place = locate(amount, [&](u64 total) { return depth ? depth : needed(total); });
       prefix |= ~place.thread << (32 - DIGIT_BITS) >> known;
       depth = place.depth;
-      if (depth == place.amount) break;
+      // If none of the bin can be spared, the other digits make no difference.
+      if (place.amount - depth < least_measure(max(prefix, least_key))) break;
     }
     least_key = max(least_key, prefix);
   }
 
   __device__ __forceinline__ void keep_top_k() {
     keep_top([](uint2& bin, float) { atomicAdd(&bin.x, 1); },
-             [&](u64) { return u64(problem.top_k); });
+             [&](u64) { return u64(problem.top_k); }, [](u32) { return 1u; });
   }
 
   __device__ __forceinline__ void keep_top_p() {
@@ -166,15 +173,20 @@ struct Sampler {
       const u32 weight = weight_of(x, peak, problem.rate);
       if (weight && atomicAdd(&bin.x, weight) > ~weight) atomicAdd(&bin.y, 1);
     };
-    keep_top(add, [&](u64 total) {
+    const auto needed = [&](u64 total) {
       return min(max(__double2ull_ru(problem.top_p * double(total)), 1ull), total);
+    };
+    // Weights rise with the keys, but for their rounding errors.
+    keep_top(add, needed, [&](u32 key) {
+      const u32 weight = weight_of(number_of(key), peak, problem.rate);
+      return max(weight - (weight >> 16), 3u) - 2;
     });
   }
 
   __device__ __forceinline__ u32 draw(u64 random) {
     u64 amount = exchange([&](uint2* bins) {
       u64 sum = 0;
-      for_each([&](float x, u32) { sum += kept_weight(x); });
+      if (own_key >= least_key) for_each([&](float x, u32) { sum += kept_weight(x); });
       const Total total = merge_lanes(Total{sum}, WARP);
       if (threadIdx.x % WARP == 0) bins[warp] = same_bytes<uint2>(total);
     });
@@ -207,6 +219,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
   const u32 counter = counters[team.row];
   Largest largest = Largest::none();
   sampler.for_each([&](float x, u32 column) { largest.see(x, column); });
+  sampler.own_key = key_of(largest.value);
   largest = team.merge(largest);
 
   u32 token = largest.found();

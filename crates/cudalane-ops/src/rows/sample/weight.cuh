@@ -9,6 +9,10 @@ __device__ __forceinline__ u32 key_of(float x) {
   return bits ^ (u32(int(bits) >> 31) | 0x80000000u);
 }
 
+__device__ __forceinline__ float number_of(u32 key) {
+  return __uint_as_float(key >> 31 ? key ^ 0x80000000u : ~key);
+}
+
 // 2^(31 + (x - peak) * rate), rounded to an integer. No step is fused.
 __device__ __forceinline__ u32 weight_of(float x, float peak, float rate) {
   constexpr float ROUNDER = 12582912.0f;
