@@ -1,4 +1,4 @@
-"""Time a Llama model in bf16 under torch.compile and CUDA graphs, and write what `llama-bench` needs.
+"""Time a bf16 Llama under torch.compile and CUDA graphs, and write what `llama-bench` needs.
 
 FOLDER receives a model with seeded weights, as transformers saves it, and `reference.safetensors`.
 That holds `tokens` of [32, 513], and transformers' logits after the 512th and the 513th of each
@@ -17,6 +17,7 @@ from common import Measurement, allow_tf32, median_ms, relative_error
 from safetensors.torch import save_file
 from torch import Tensor
 from torch.nn import functional
+from torch.utils.hooks import RemovableHandle
 from transformers import LlamaConfig, LlamaForCausalLM
 
 LLAMA_3_ROPE = {
@@ -86,6 +87,18 @@ def store_as(model: LlamaForCausalLM, dtype: torch.dtype) -> None:
         weight.data = weight.data.to(dtype)
 
 
+def use_exact_angles(model: LlamaForCausalLM) -> RemovableHandle:
+    """Compute the rotary angles in f64. In f32, those of position 512 are off by 3e-5."""
+    rotary = model.model.rotary_emb
+    given = rotary.get_buffer("inv_freq").double()
+    pairs = torch.arange(0, DIMENSION, 2, dtype=torch.float64, device="cuda")
+    plain = model.config.rope_parameters["rope_theta"] ** (-pairs / DIMENSION)
+    # The frequencies that transformers has scaled are too low for their rounding to matter.
+    frequencies = torch.where(torch.isclose(given, plain, rtol=1e-5, atol=0), plain, given)
+    angles = torch.arange(PROMPT + 1, device="cuda")[None, :, None] * frequencies.repeat(2)
+    return rotary.register_forward_hook(lambda *_: (angles.cos().float(), angles.sin().float()))
+
+
 def fuse(model: LlamaForCausalLM) -> list[Layer]:
     """Gather each layer's weights."""
     weights = model.state_dict()
@@ -118,7 +131,6 @@ def rotate(x: Tensor, place: Place) -> Tensor:
     return torch.cat(turned, -1).to(x.dtype)
 
 
-@torch.compile(dynamic=False)
 def run_layer(x: Tensor, layer: Layer, keys: Tensor, values: Tensor, place: Place) -> Tensor:
     """Run one layer on [batch, tokens, width], and append to its cache."""
     (batch, tokens, width), key_heads = x.shape, keys.shape[1]
@@ -138,7 +150,6 @@ def run_layer(x: Tensor, layer: Layer, keys: Tensor, values: Tensor, place: Plac
     return x + functional.linear(functional.silu(gate) * up, layer.down)
 
 
-@torch.compile(dynamic=False)
 def run_head(x: Tensor, norm: Tensor, embedding: Tensor) -> Tensor:
     """Choose each row's next token."""
     return normed_product(x[:, -1], norm, embedding).argmax(-1)
@@ -159,11 +170,15 @@ def capture(
     mask = torch.where(torch.arange(CAPACITY, device="cuda") <= start, 0.0, -1e9)
     place = Place(positions, angles.cos(), angles.sin(), mask.bfloat16().view(1, 1, 1, -1))
 
+    layer_kernels, head_kernels = (
+        torch.compile(run, dynamic=False) for run in (run_layer, run_head)
+    )
+
     def step() -> Tensor:
         x = embedding[tokens]
         for layer, (keys, values) in zip(layers, caches, strict=True):
-            x = run_layer(x, layer, keys, values, place)
-        run_head(x, norm, embedding)
+            x = layer_kernels(x, layer, keys, values, place)
+        head_kernels(x, norm, embedding)
         return x
 
     for _ in range(2):
@@ -186,7 +201,7 @@ def main() -> None:
 
     torch.manual_seed(0)
     torch.set_grad_enabled(False)
-    torch._inductor.config.coordinate_descent_tuning = True  # noqa: SLF001
+    torch._inductor.config.coordinate_descent_tuning = True
     allow_tf32(False)
     model = build(arguments.model)
     store_as(model, torch.bfloat16)
@@ -194,7 +209,8 @@ def main() -> None:
     tokens = torch.randint(model.config.vocab_size, (BATCH, PROMPT + 1), device="cuda")
     rounded = model(tokens, logits_to_keep=2, use_cache=True)
     store_as(model, torch.float32)
-    exact = model(tokens, logits_to_keep=2, use_cache=False).logits
+    with use_exact_angles(model):
+        exact = model(tokens, logits_to_keep=2, use_cache=False).logits
     store_as(model, torch.bfloat16)
     reference = {"tokens": tokens.int(), "logits.f32": exact, "logits.bf16": rounded.logits.float()}
     save_file(reference, folder / "reference.safetensors")

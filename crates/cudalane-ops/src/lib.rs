@@ -37,10 +37,10 @@ pub mod merkle;
 pub mod ntt;
 #[cfg(feature = "float")]
 mod plan;
-#[cfg(feature = "float")]
-mod rows;
 #[cfg(feature = "field")]
 pub mod poseidon2;
+#[cfg(feature = "float")]
+mod rows;
 #[cfg(feature = "field")]
 #[doc(hidden)]
 pub mod stark;

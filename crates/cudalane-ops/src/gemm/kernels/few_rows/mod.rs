@@ -6,6 +6,7 @@
 #[cfg(test)]
 mod tests;
 
+use std::cmp::Reverse;
 use std::sync::LazyLock;
 
 use bytemuck::{Pod, Zeroable};
@@ -96,25 +97,28 @@ pub struct Launch {
 }
 
 impl Launch {
-    /// The first launch that occupies the GPU, or else the smallest blocks if k is short.
+    /// Wide blocks if there are plenty, or else narrow ones with as much split-K as pays. There is
+    /// none for a long k that would leave the GPU idle.
     pub fn choose(call: &Call, target: &Target) -> Option<Self> {
         if !serves(call) || !target.allows(Family::Ampere) {
             return None;
         }
         let problem = &call.problem;
-        let occupies = |launch: &Self| {
-            let blocks = launch.blocks(problem) * problem.batches;
-            let fills_its_ring =
-                launch.splits == 1 || launch.steps(problem) >= launch.shape().stages;
-            4 * blocks >= 3 * target.multiprocessors && fills_its_ring
+        let share = |launch: &Self| target.share(launch.blocks(problem) * problem.batches);
+        let pays = |launch: &Self| match (launch.shape(), launch.splits) {
+            (Shape { tiles: 1, .. }, 1) => true,
+            // With more rows of A, one block cannot keep a multiprocessor busy.
+            (&Shape { tiles: 1, groups, .. }, _) => {
+                launch.steps(problem) >= FEW_STEPS / 2 && share(launch) <= groups.min(2) as f64
+            }
+            (_, splits) => splits == 1 && share(launch) >= 1.5,
         };
-        let rows = Self::all(problem, target).next()?.shape().groups;
-        let all = || Self::all(problem, target).filter(|launch| launch.shape().groups == rows);
-        let short = || all().filter(|launch| launch.steps(problem) <= FEW_STEPS);
-        all().find(occupies).or_else(|| short().min_by_key(|one| (one.shape().tiles, one.splits)))
+        let paying = Self::all(problem, target).filter(pays);
+        let best = paying.min_by_key(|launch| (launch.shape, Reverse(launch.splits)))?;
+        (share(&best) >= 0.75 || best.steps(problem) <= FEW_STEPS).then_some(best)
     }
 
-    /// Those that the GPU can run, in the order of [`SHAPES`] and then by their splits.
+    /// Those that the GPU can run.
     fn all(problem: &Problem, target: &Target) -> impl Iterator<Item = Self> {
         let most_splits = if target.capability == (9, 0) { 4 } else { 1 };
         let splits = move |shape| [1, 2, 4].map(|splits| Self { shape, splits });
