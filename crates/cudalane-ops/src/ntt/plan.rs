@@ -26,7 +26,7 @@ pub(super) enum Direction {
 /// The roots of unity for both directions, where the device can use them.
 enum Tables<E: Element> {
     Cpu([Arc<Roots<E>>; 2]),
-    Gpu(Gpu<E>),
+    Gpu(Box<Gpu<E>>),
 }
 
 /// A coset shift, with its powers for each direction that has run.
@@ -61,7 +61,7 @@ impl<E: Element> Plan<E> {
         let roots = [roots(root)?, roots(modulus.inverse(root))?];
         let tables = match stream.device().kind() {
             DeviceKind::Cpu => Tables::Cpu(roots.map(Arc::new)),
-            _ => Tables::Gpu(Gpu::new(stream, modulus, &roots)?),
+            _ => Tables::Gpu(Box::new(Gpu::new(stream, modulus, &roots)?)),
         };
         Ok(Self {
             field: *field,

@@ -89,7 +89,7 @@ impl<E: Word> Ring<E> {
 fn check_limb<E: Word>(q: E, root: Option<E>, log_order: u32) -> Result<(Modulus<E>, E), String> {
     let (modulus, order, shown) = (odd_prime(q)?, 1u64 << log_order, show(q));
     let units = q.limb(0) - 1;
-    if units % order != 0 {
+    if !units.is_multiple_of(order) {
         let most = 1u64 << units.trailing_zeros();
         return Err(format!(
             "the modulus {shown} is not 1 modulo {order}, so it has no root of unity of that order; \
