@@ -80,7 +80,8 @@ fn the_host_serves_any_number_of_limbs() -> Outcome {
 fn every_plan_of_limbs() -> Outcome {
     fn check<const N: usize>(stream: &Stream) -> Outcome {
         let files = files!["kernels/montgomery_test.cu", "kernels/montgomery.cuh"];
-        let source = Unit::new(Family::Portable, "field-test", files).define("COUNT", N).source();
+        let source =
+            Unit::new(Family::Portable, "field-test", files).define("TESTED_LIMBS", N).source();
         let kernel = stream.device().compile(source)?.kernel("combine")?;
         for (m, pairs) in cases::<N>() {
             let (inputs, mut results) = (stream.upload(&pairs)?, stream.zeros(pairs.len())?);
