@@ -12,8 +12,8 @@ use p3_matrix::dense::RowMajorMatrix;
 use crate::fallback::Fallback;
 use crate::field::{Field, from_words, words};
 
-/// Unmapping this many elements takes about a millisecond, so another thread does it.
-const SLOW_TO_FREE: usize = 1 << 22;
+/// Unmapping this many elements takes about a millisecond.
+const SLOW_TO_FREE: usize = 1 << 21;
 
 /// A `TwoAdicSubgroupDft` that replaces any of Plonky3's, and gives the same results.
 ///
@@ -66,9 +66,19 @@ impl<F: Field> Dft<F> {
             .fallback
             .run(|stream| stream.download(&transform(stream, stream.upload(words(&values))?)?));
         if values.len() >= SLOW_TO_FREE {
-            rayon::spawn(move || drop(values));
+            rayon::spawn(move || free_in_steps(values));
         }
         RowMajorMatrix::new(from_words(result), width)
+    }
+}
+
+/// While a thread unmaps memory, no other can map any. This gives them turns.
+fn free_in_steps<T>(mut values: Vec<T>) {
+    let start = values.as_ptr();
+    // An allocator that moves a vector to shrink it would copy it at every step.
+    while values.len() > SLOW_TO_FREE && values.as_ptr() == start {
+        values.truncate(values.len() - SLOW_TO_FREE);
+        values.shrink_to_fit();
     }
 }
 

@@ -54,7 +54,7 @@ fn grind(device: &Device) -> Outcome {
             }
             let mut states = stream.upload(&states)?;
             ours.permute(&stream, &mut states)?;
-            let passes = |state: &[u32]| reference.decode(state[output]) % (1 << bits) == 0;
+            let passes = |state: &[u32]| reference.decode(state[output]).is_multiple_of(1 << bits);
             let least = stream.download(&states)?.chunks(width).position(passes);
             ensure!(least == Some(witness as usize), "{ours:?} gave {witness}, not {least:?}");
         }
