@@ -1,10 +1,10 @@
 // 16-bit attention on mma.sync for many rows, in the manner of FlashAttention-2.
 //
 // A block takes BLOCK_ROWS rows of one head, and one split of the keys. cp.async brings each tile
-// of K and V while the one before is in use. Each warp has ROW_TILES tiles of 16 rows, whose
+// of K and V while the one before is in use. Each warp has 16 rows, whose
 // scores, weights and sums stay in its registers.
 //
-// The build defines ELEMENT, CHANNELS, ROW_TILES, TILE_KEYS and RESIDENT_BLOCKS.
+// The build defines ELEMENT, CHANNELS, TILE_KEYS and RESIDENT_BLOCKS.
 
 #include "cp_async.cuh"
 #include "mma_half.cuh"
@@ -12,8 +12,7 @@
 
 constexpr int WARPS = 4;
 constexpr int THREADS = WARPS * WARP;
-constexpr int WARP_ROWS = ROW_TILES * TILE_ROWS;
-constexpr int BLOCK_ROWS = WARPS * WARP_ROWS;
+constexpr int BLOCK_ROWS = WARPS * TILE_ROWS;
 // Shared memory holds panels: 128 bytes of each row, whose vectors are permuted by the row's
 // number.
 constexpr int ROW_BYTES = 128;
@@ -104,48 +103,52 @@ __device__ __forceinline__ float (&columns(float* sums, int tile))[4] {
 }
 
 // scores = Q · Kᵀ, for the warp's rows.
-__device__ __forceinline__ void find_scores(float (&scores)[ROW_TILES][TILE_KEYS / 2], u32 q,
-                                            u32 k) {
-  const u32 lane = threadIdx.x % WARP, first_row = threadIdx.x / WARP * WARP_ROWS;
+__device__ __forceinline__ void find_scores(float (&scores)[TILE_KEYS / 2], u32 q, u32 k) {
+  const u32 lane = threadIdx.x % WARP, row = threadIdx.x / WARP * TILE_ROWS + lane % 16;
 #pragma unroll
   for (int step = 0; step < CHANNELS / DEPTH; ++step) {
-    u32 a[ROW_TILES][4];
-#pragma unroll
-    for (int tile = 0; tile < ROW_TILES; ++tile) {
-      const u32 row = first_row + tile * TILE_ROWS + lane % 16;
-      load_matrices(a[tile], q + place<BLOCK_ROWS>(row, 2 * step + lane / 16));
-    }
+    u32 a[4];
+    load_matrices(a, q + place<BLOCK_ROWS>(row, 2 * step + lane / 16));
 #pragma unroll
     for (int pair = 0; pair < TILE_KEYS / 16; ++pair) {
       u32 b[4];
       const u32 key = pair * 16 + lane / 16 * 8 + lane % 8;
       load_matrices(b, k + place<TILE_KEYS>(key, 2 * step + lane / 8 % 2));
-#pragma unroll
-      for (int tile = 0; tile < ROW_TILES; ++tile) {
-        mma_half<ELEMENT>(columns(scores[tile], 2 * pair), a[tile], b[0], b[1]);
-        mma_half<ELEMENT>(columns(scores[tile], 2 * pair + 1), a[tile], b[2], b[3]);
-      }
+      mma_half<ELEMENT>(columns(scores, 2 * pair), a, b[0], b[1]);
+      mma_half<ELEMENT>(columns(scores, 2 * pair + 1), a, b[2], b[3]);
     }
   }
 }
 
 // sums += weights · V.
-__device__ __forceinline__ void add_values(float (&sums)[ROW_TILES][CHANNELS / 2],
-                                           const u32 (&weights)[ROW_TILES][TILE_KEYS / DEPTH][4],
-                                           u32 v) {
+__device__ __forceinline__ void add_values(float (&sums)[CHANNELS / 2],
+                                           const u32 (&weights)[TILE_KEYS / DEPTH][4], u32 v) {
   const u32 lane = threadIdx.x % WARP;
 #pragma unroll
   for (int step = 0; step < TILE_KEYS / DEPTH; ++step) {
 #pragma unroll
     for (int pair = 0; pair < CHANNELS / 16; ++pair) {
       u32 b[4];
-      load_matrices_transposed(b,
-                               v + place<TILE_KEYS>(step * 16 + lane % 16, 2 * pair + lane / 16));
+      const u32 key = step * DEPTH + lane % 16;
+      load_matrices_transposed(b, v + place<TILE_KEYS>(key, 2 * pair + lane / 16));
+      mma_half<ELEMENT>(columns(sums, 2 * pair), weights[step], b[0], b[1]);
+      mma_half<ELEMENT>(columns(sums, 2 * pair + 1), weights[step], b[2], b[3]);
+    }
+  }
+}
+
+// Calls body(half, at) for both of a lane's rows. They take turns in the same registers, so that a
+// long body is compiled once.
+template <int COUNT, typename Body>
+__device__ __forceinline__ void for_both_rows(float (&values)[COUNT], Body body) {
+  const RowOf upper = {values, 0}, lower = {values, 1};
+#pragma unroll 1
+  for (u32 half = 0; half < 2; ++half) {
+    body(half, upper);
 #pragma unroll
-      for (int tile = 0; tile < ROW_TILES; ++tile) {
-        mma_half<ELEMENT>(columns(sums[tile], 2 * pair), weights[tile][step], b[0], b[1]);
-        mma_half<ELEMENT>(columns(sums[tile], 2 * pair + 1), weights[tile][step], b[2], b[3]);
-      }
+    for (int i = 0; i < COUNT / 2; ++i) {
+      const float value = upper(i);
+      upper(i) = lower(i), lower(i) = value;
     }
   }
 }
@@ -168,11 +171,11 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
   const Span keys = split.keys(problem, head, block_row, BLOCK_ROWS);
   TileLoader loader = {problem, arrays, head, keys};
   const u32 start = keys.begin / RUN_KEYS * RUN_KEYS;
-  const u32 warp_row = block_row + warp_uniform(threadIdx.x / WARP) * WARP_ROWS;
+  const u32 warp_row = block_row + warp_uniform(threadIdx.x / WARP) * TILE_ROWS;
   if (keys.begin < keys.end) {
     loader.look_up(start);
 #pragma unroll
-    for (int i = 0; i < WARP_ROWS; i += COPIED_ROWS) {
+    for (int i = 0; i < TILE_ROWS; i += COPIED_ROWS) {
       const u32 row = warp_row + i + threadIdx.x % WARP / ROW_VECTORS;
       copy_row<BLOCK_ROWS>(shared_address(shared.q), row - block_row,
                            q + head.row(problem, problem.q, row), problem.dimension);
@@ -181,12 +184,12 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
 
   const u32 lane_row = warp_row + threadIdx.x % WARP / ROW_LANES;
   const bool has_rows = warp_row < head.rows(problem);
-  const Span seen = head.visible_to_any(problem, warp_row, WARP_ROWS);
-  Span unmasked = head.unmasked(problem, warp_row, WARP_ROWS);
+  const Span seen = head.visible_to_any(problem, warp_row, TILE_ROWS);
+  Span unmasked = head.unmasked(problem, warp_row, TILE_ROWS);
   unmasked = {max(unmasked.begin, keys.begin), min(unmasked.end, keys.end)};
   const float factor = score_factor(problem);
-  float sums[ROW_TILES][CHANNELS / 2] = {};
-  Weights weights[ROW_TILES][2];
+  float sums[CHANNELS / 2] = {};
+  Weights weights[2];
 
   // Each pass loads the tile at `next`, and works on the one before it.
   for (u32 next = start, stage = 0; keys.begin < keys.end && next < keys.end + TILE_KEYS;
@@ -199,39 +202,31 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
     const u32 first_key = next - TILE_KEYS;
     if (next == start || !has_rows || first_key >= seen.end || next <= seen.begin) continue;
 
-    float scores[ROW_TILES][TILE_KEYS / 2] = {};
+    float scores[TILE_KEYS / 2] = {};
     find_scores(scores, shared_address(shared.q), shared_address(shared.stages[stage ^ 1].k));
     if (!unmasked.covers(first_key, TILE_KEYS)) {
-#pragma unroll
-      for (int i = 0; i < 2 * ROW_TILES; ++i) {
-        const u32 row = lane_row + 8 * i;
+      for_both_rows(scores, [&](u32 half, RowOf at) {
+        const u32 row = lane_row + 8 * half;
         apply_masks<TILE_KEYS / 4>(problem, head, row, visible_among(problem, head, row, keys),
-                                   first_key + lane_column(), Column{},
-                                   RowOf{scores[i / 2], i % 2});
-      }
+                                   first_key + lane_column(), Column{}, at);
+      });
     }
-    u32 operands[ROW_TILES][TILE_KEYS / DEPTH][4];
 #pragma unroll
-    for (int tile = 0; tile < ROW_TILES; ++tile) {
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        const RowOf row_scores = {scores[tile], half};
-        rescale_row({sums[tile], half},
-                    weigh<TILE_KEYS / 4, false>(weights[tile][half], factor, row_scores));
-      }
-      to_operands(scores[tile], operands[tile]);
+    for (int half = 0; half < 2; ++half) {
+      rescale_row({sums, half},
+                  weigh<TILE_KEYS / 4, false>(weights[half], factor, RowOf{scores, half}));
     }
+    u32 operands[TILE_KEYS / DEPTH][4];
+    to_operands(scores, operands);
     add_values(sums, operands, shared_address(shared.stages[stage ^ 1].v));
   }
 
   if (!has_rows) return;
   u32 unsound = 0;
-#pragma unroll
-  for (int i = 0; i < 2 * ROW_TILES; ++i) {
-    const u32 row = lane_row + 8 * i < head.rows(problem) ? lane_row + 8 * i : NO_ROW;
-    const RowOf row_sums = {sums[i / 2], i % 2};
-    unsound |= store_rows(problem, arrays, head, row, keys, row_sums, weights[i / 2][i % 2], factor)
-               << 8 * i;
-  }
+  for_both_rows(sums, [&](u32 half, RowOf at) {
+    const u32 row = lane_row + 8 * half < head.rows(problem) ? lane_row + 8 * half : NO_ROW;
+    unsound |= store_rows(problem, arrays, head, row, keys, at, weights[0], factor) << 8 * half;
+    weights[0] = weights[1];
+  });
   redo_rows(problem, arrays, head, unsound, warp_row, 1, keys);
 }

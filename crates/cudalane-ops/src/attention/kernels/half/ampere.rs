@@ -12,59 +12,47 @@ use crate::jit::{self, Family, Unit};
 use crate::plan::{Costs, SplitK, Target};
 
 const WARPS: usize = 4;
-const TILE_ROWS: usize = 16;
+const WARP_ROWS: usize = 16;
+const BLOCK_ROWS: usize = WARPS * WARP_ROWS;
 
 pub struct Tile {
     pub unit: Unit,
     width: Width,
-    block_rows: usize,
     tile_keys: usize,
     /// Blocks that fit in a multiprocessor's registers.
     resident: usize,
     pub(super) shared_bytes: usize,
 }
 
-pub static TILES: LazyLock<Vec<Tile>> = LazyLock::new(|| {
-    let tiles = |width: Width| {
-        // Each warp's tiles of rows, the keys in a tile, and the resident blocks.
-        let shapes: &[_] = match width.channels {
-            64 => &[[1, 64, 3], [2, 64, 2]],
-            128 => &[[1, 64, 2], [2, 32, 2]],
-            _ => &[[1, 32, 2]],
-        };
-        shapes.iter().map(move |&shape| Tile::new(width, shape))
-    };
-    Width::all().flat_map(tiles).collect()
-});
+pub static TILES: LazyLock<Vec<Tile>> = LazyLock::new(|| Width::all().map(Tile::new).collect());
 
 impl Tile {
-    fn new(width: Width, [row_tiles, tile_keys, resident]: [usize; 3]) -> Self {
-        let block_rows = WARPS * row_tiles * TILE_ROWS;
+    fn new(width: Width) -> Self {
+        let (tile_keys, resident) = match width.channels {
+            64 => (64, 3),
+            128 => (64, 2),
+            _ => (32, 2),
+        };
         // Q, and two tiles each of K and V.
-        let shared_bytes = (block_rows + 4 * tile_keys) * width.channels * BYTES;
-        let unit = Unit::new(
-            Family::Ampere,
-            "attention-half-ampere",
-            sources!["ampere.cu", "row_tile.cuh"],
-        );
+        let shared_bytes = (BLOCK_ROWS + 4 * tile_keys) * width.channels * BYTES;
+        let files = sources!["ampere.cu", "row_tile.cuh"];
         let unit = width
-            .variant(unit)
+            .variant(Unit::new(Family::Ampere, "attention-half-ampere", files))
             .twins(merge::TWINS)
-            .define("ROW_TILES", row_tiles)
             .define("TILE_KEYS", tile_keys)
             .define("RESIDENT_BLOCKS", resident)
             .expects("THREADS", WARPS * WARP)
-            .expects("BLOCK_ROWS", block_rows)
+            .expects("BLOCK_ROWS", BLOCK_ROWS)
             .expects("sizeof(Shared)", shared_bytes);
-        Self { unit, width, block_rows, tile_keys, resident, shared_bytes }
+        Self { unit, width, tile_keys, resident, shared_bytes }
     }
 
     pub(super) fn serves(&self, width: Width, problem: &Problem) -> bool {
-        width == self.width && problem.row_blocks(self.block_rows) <= MAX_BLOCKS
+        width == self.width && problem.row_blocks(BLOCK_ROWS) <= MAX_BLOCKS
     }
 
     pub fn splits(&self, problem: &Problem, target: &Target) -> impl Iterator<Item = SplitK> {
-        merge::splits(problem, target, self.block_rows, [1, self.resident, 2 * self.resident])
+        merge::splits(problem, target, BLOCK_ROWS, [1, self.resident, 2 * self.resident])
     }
 
     pub fn estimate(
@@ -78,9 +66,9 @@ impl Tile {
         let [per_adjusted, wait_per_block, wait_per_tile, wait_per_adjusted, ref costs @ ..] =
             *costs;
         let [merging @ .., _, _] = *costs;
-        let work = Work::new(problem, target, [self.block_rows, self.tile_keys], split);
-        let row_blocks = problem.rows.div_ceil(self.block_rows) as f64;
-        let warps = problem.rows.div_ceil(self.block_rows / WARPS) as f64 / row_blocks;
+        let work = Work::new(problem, target, [BLOCK_ROWS, self.tile_keys], split);
+        let row_blocks = problem.rows.div_ceil(BLOCK_ROWS) as f64;
+        let warps = problem.rows.div_ceil(WARP_ROWS) as f64 / row_blocks;
         let adjusted = f64::from(problem.mask.is_some() || problem.softcap.is_some());
         let busy = work.busy(
             per_block + problem.rows as f64 / row_blocks * per_row,
@@ -97,7 +85,7 @@ impl Tile {
         let Call { stream, problem, argument, q, k, v, .. } = call;
         let kernel = jit::load(stream.device(), &self.unit, "attention_half_ampere")?;
         let section_heads = call.section_heads(head_bytes(problem) / split.splits)?;
-        let grid = Grid::new((problem.row_blocks(self.block_rows), split.splits), WARPS * WARP);
+        let grid = Grid::new((problem.row_blocks(BLOCK_ROWS), split.splits), WARPS * WARP);
         let grid = grid.shared_memory(self.shared_bytes).overlap_previous(true);
         merge::run(call, split, out, |results| {
             let (splits, merge::Results { out, partials, .. }) = (results.splits(), results);

@@ -77,7 +77,7 @@ __device__ __forceinline__ void wait_for_cluster() {
   asm volatile(FROM_SM90 "barrier.cluster.wait;" ::: "memory");
 }
 
-// An mbarrier that counts the bytes of the parts that the cluster's blocks send to this one.
+// An mbarrier that counts the bytes of the parts that the cluster's other blocks send to this one.
 struct Inbox {
   u64 state;
 
@@ -96,7 +96,7 @@ struct Inbox {
                  : "memory");
   }
 
-  // Copies a part that this warp stored to `to` in block `rank`.
+  // Copies a part that this warp stored to `to` in another block.
   __device__ __forceinline__ void send(const Part& part, u32 rank, Part& to) {
     asm volatile(FROM_SM90 "fence.proxy.async.shared::cta;" ::: "memory");
     __syncwarp();
@@ -122,16 +122,18 @@ struct Inbox {
 __device__ __forceinline__ void exchange(Inbox& inbox, Part* parts, Part* received, u32 rows,
                                          float factor) {
   const u32 warps = blockDim.x / WARP, block = blockIdx.z, blocks = gridDim.z;
-  if (threadIdx.x == 0) inbox.expect((rows + blocks - 1 - block) & -blocks);
+  const u32 own_rows = (rows + blocks - 1 - block) >> (__ffs(blocks) - 1);
+  if (threadIdx.x == 0) inbox.expect(own_rows * (blocks - 1));
 #pragma unroll 1
   for (u32 row = warp_uniform(threadIdx.x / WARP); row < rows; row += warps) {
-    Part* of_row = parts + row * warps;
-    const WarpRow joined = join(of_row, warps, factor);
-    __syncwarp();
-    of_row->store(joined);
     const u32 owner = row & (blocks - 1);
-    inbox.send(*of_row, owner, received[row - owner + block]);
+    Part &first = parts[row * warps], &to = received[row - owner + block];
+    const WarpRow joined = join(&first, warps, factor);
+    __syncwarp();
+    (owner == block ? to : first).store(joined);
+    if (owner != block) inbox.send(first, owner, to);
   }
+  __syncthreads();
   inbox.wait();
   arrive_at_cluster();
 }
