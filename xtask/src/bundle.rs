@@ -38,6 +38,11 @@ fn files_made_by(cargo: &mut Command) -> Result<Vec<(String, String, PathBuf)>> 
     Ok(files)
 }
 
+/// Whether an example is built for release.
+fn is_timed(example: &str) -> bool {
+    example == "resnet" || example.starts_with("llama")
+}
+
 fn strip(from: &Path, to: &Path) -> Result<()> {
     run(Command::new("strip").arg("--strip-unneeded").arg(from).arg("-o").arg(to)).map(drop)
 }
@@ -89,7 +94,7 @@ pub fn write() -> Result<()> {
             ("test", None) => strip(&path, &stage.join("tests").join(name))?,
             // Its unit tests include those that run every plan on a GPU.
             ("lib", None) if name == "cudalane_ops" => strip(&path, &stage.join("tests/plans"))?,
-            ("example", None) if !name.contains("resnet") => {
+            ("example", None) if !is_timed(&name) => {
                 strip(&path, &stage.join("examples").join(name))?
             }
             ("cdylib", Some("so")) => strip(&path, &stage.join("tests/libsim_driver.so"))?,
@@ -105,6 +110,8 @@ pub fn write() -> Result<()> {
         "--bins",
         "--lib",
         "--example=resnet",
+        "--example=llama",
+        "--example=llama-bench",
     ];
     for (kind, name, path) in build(&release)? {
         match (&*kind, &*name) {
