@@ -102,8 +102,14 @@ mod avx2 {
                 ElementType::F32 => _mm256_loadu_ps(from.cast()),
                 ElementType::F16 => _mm256_cvtph_ps(_mm_loadu_si128(from.cast())),
                 ElementType::Bf16 => {
-                    let words = _mm256_cvtepu16_epi32(_mm_loadu_si128(from.cast()));
-                    _mm256_castsi256_ps(_mm256_slli_epi32::<16>(words))
+                    // One shuffle puts each element above two bytes of zeros.
+                    #[rustfmt::skip]
+                    let places = _mm256_setr_epi32(
+                        0x0100_8080, 0x0302_8080, 0x0504_8080, 0x0706_8080,
+                        0x0908_8080, 0x0b0a_8080, 0x0d0c_8080, 0x0f0e_8080,
+                    );
+                    let twice = _mm256_broadcastsi128_si256(_mm_loadu_si128(from.cast()));
+                    _mm256_castsi256_ps(_mm256_shuffle_epi8(twice, places))
                 }
             }
         }
