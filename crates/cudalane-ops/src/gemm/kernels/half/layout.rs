@@ -84,6 +84,19 @@ impl Alignment {
         [(!self.operands[0]).then_some(a), (!self.operands[1]).then_some(b)]
     }
 
+    /// For A and B, about what share of a k-block's rows lie across two cache lines.
+    pub(super) fn straddling(self, problem: &Problem) -> [f64; 2] {
+        let [a, b] = self.copies(problem);
+        [(a, problem.a), (b, problem.b)].map(|(copy, given)| {
+            let operand = copy.map_or(given, |copy| copy.copied());
+            match operand.row_stride.max(operand.k_stride) % SWIZZLE_ROW {
+                0 => 0.0,
+                rest if rest == SWIZZLE_ROW / 2 => 0.5,
+                _ => 1.0,
+            }
+        })
+    }
+
     /// The bytes of the workspace that the copies leave, unless the kernels cannot serve.
     pub(super) fn room_after_copies(self, problem: &Problem, bytes: usize) -> Option<usize> {
         let sizes = [problem.a.rows, problem.ungated().b.rows, problem.k, problem.batches];

@@ -269,7 +269,7 @@ impl Schedule {
         let [per_call, per_input, per_output, per_reduction, per_partial_sum, ref costs @ ..] =
             *costs;
         // A k-block takes the tensor cores' time, and its loads take longer on a busier GPU.
-        let [per_k_block, per_load, per_paired_load, wait_per_k_block, ref costs @ ..] = *costs;
+        let [per_k_block, per_load, per_straddle, wait_per_k_block, ref costs @ ..] = *costs;
         let [per_tile, per_pair_store, per_single_store, ref costs @ ..] = *costs;
         let [per_cluster, per_sharer, per_copy, per_copied] = *costs;
         let Self { tile, cluster, split, alignment } = *self;
@@ -287,8 +287,15 @@ impl Schedule {
         };
         let filled = problem.a.rows.min(tile.rows) as f64 / tile.rows as f64;
         let busy = turns * k_blocks * per_k_block;
-        let per_load = if pair > 1 { per_paired_load } else { per_load };
-        let loading = target.share(blocks) * k_blocks * per_load;
+        let loaded = [
+            problem.a.rows.min(tile.rows),
+            problem.ungated().b.rows.min(tile.columns).div_ceil(pair),
+        ];
+        let loads = loaded
+            .into_iter()
+            .zip(alignment.straddling(problem))
+            .map(|(rows, straddling)| rows as f64 * (per_load + straddling * per_straddle));
+        let loading = target.share(blocks) * k_blocks * loads.sum::<f64>();
         let moving = moving(problem, split.splits, target, [per_input, per_output]);
         let copies = alignment.copies(problem).into_iter().flatten();
         let copying: f64 =
