@@ -2,11 +2,13 @@
 
 mod element;
 mod input;
+mod mask;
 mod output;
 mod partial;
 
 pub use element::{Dtype, Element};
 pub use input::Input;
+pub use mask::{Seen, Term};
 pub use output::Output;
 
 /// The number of elements in an array, unless that overflows.

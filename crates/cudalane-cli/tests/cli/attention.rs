@@ -1,9 +1,9 @@
 //! `attention` and its benchmark.
 
-use cudalane::Device;
+use cudalane::{Device, f16};
 use testkit::{Outcome, Suite, relative_error};
 
-use crate::support::Sandbox;
+use crate::support::{Sandbox, header, npy};
 
 /// Two query heads on one key head. A query of 1 weighs the two keys as 1 to 3 at a scale of one.
 fn with_arrays() -> Sandbox {
@@ -56,6 +56,87 @@ fn attends_over_files(device: &Device) -> Outcome {
     Ok(())
 }
 
+/// Two entries of two queries, whose scores against three keys are all 0, ln 2 and ln 4.
+fn with_a_batch() -> Sandbox {
+    let sandbox = Sandbox::new();
+    sandbox.save("q.npy", "<f2", &[2, 1, 2, 1], &[f16::ONE; 4]);
+    sandbox.save("k.npy", "<f8", &[2, 1, 3, 1], &[[1.0, 2.0, 4.0].map(f64::ln); 2]);
+    sandbox.save("v.npy", "<f4", &[2, 1, 3, 3], &[[1f32, 0., 0., 0., 1., 0., 0., 0., 1.]; 2]);
+    sandbox
+}
+
+/// V is the identity, so the results are the weights.
+fn takes_masks_lengths_windows_and_caps(device: &Device) -> Outcome {
+    let sandbox = with_a_batch();
+    sandbox.save("keys.npy", "|b1", &[3], &[1u8, 0, 1]);
+    sandbox.save("padding.npy", "<i8", &[2, 1, 1, 3], &[1i64, 1, 0, 0, 0, 0]);
+    sandbox.write("fortran.npy", &npy(1, &header("|b1", true, &[2, 3]), &[1, 0, 1, 1, 0, 1]));
+    sandbox.save("scalar.npy", "|b1", &[], &[1u8]);
+    let terms = [2f64.ln(), f64::NEG_INFINITY, 0.0, f64::MIN, 0.0, f64::MIN];
+    sandbox.save("terms.npy", ">f8", &[2, 3], &terms.map(f64::to_be_bytes));
+    sandbox.save("lengths.npy", ">i2", &[2], &[2i16, 1].map(i16::to_be_bytes));
+    let capped = [1.0, 2.0, 4.0].map(|x: f64| (0.5 * (x.ln() / 0.5).tanh()).exp());
+    let (all, none) = ([1.0, 2.0, 4.0], [0.0; 3]);
+    let (first, two, last_two) = ([1.0, 0.0, 0.0], [1.0, 2.0, 0.0], [0.0, 2.0, 4.0]);
+    let cases = [
+        ("--mask keys.npy", [[1.0, 0.0, 4.0]; 4]),
+        ("--mask padding.npy", [two, two, none, none]),
+        ("--mask fortran.npy", [two, last_two, two, last_two]),
+        ("--mask scalar.npy", [all; 4]),
+        ("--mask terms.npy", [[2.0, 0.0, 4.0], [0.0, 1.0, 0.0], [2.0, 0.0, 4.0], [0.0, 1.0, 0.0]]),
+        ("--key-lengths lengths.npy", [two, two, first, first]),
+        ("--key-lengths lengths.npy --causal", [first, two, none, first]),
+        ("--window 2", [two, last_two, two, last_two]),
+        ("--window 1 --key-lengths lengths.npy --mask keys.npy", [first, none, none, first]),
+        ("--softcap 0.5", [capped; 4]),
+    ];
+    for (options, weights) in cases {
+        let expected = weights.map(|row| row.map(|x| x / row.iter().sum::<f64>().max(1.0)));
+        for (dtype, bound) in [("float32", 1e-6), ("bfloat16", 1e-2)] {
+            let files = "q.npy k.npy v.npy -o out.npy";
+            sandbox
+                .run(&format!("attention {files} {options} --dtype {dtype} --device {device}"))
+                .succeeds();
+            let (shape, values) = sandbox.load::<f32>("out.npy");
+            assert_eq!(shape, [2, 1, 2, 3]);
+            assert!(
+                relative_error(&values, expected.as_flattened()) <= bound,
+                "{options}: {values:?}"
+            );
+        }
+    }
+    let line = "attention q.npy k.npy v.npy -o out.npy --window 1 --mask terms.npy --dtype float16";
+    sandbox.run(&format!("{line} --device {device}")).succeeds();
+    let expected = [0u8, 0, 0, 0, 0, 1].repeat(2).into_iter().map(f16::from).collect();
+    assert_eq!(sandbox.load::<f16>("out.npy"), (vec![2, 1, 2, 3], expected));
+    Ok(())
+}
+
+fn refuses_wrong_masks_and_lengths() -> Outcome {
+    let sandbox = with_a_batch();
+    let run =
+        |options: &str| sandbox.run(&format!("attention q.npy k.npy v.npy -o out.npy {options}"));
+    for shape in [&[2][..], &[3, 3], &[2, 2, 3], &[1, 1, 1, 1, 3]] {
+        sandbox.save_sparse("m.npy", "|b1", shape);
+        run("--mask m.npy").fails(1, &["m.npy", &format!("{shape:?}"), "[2, 1, 2, 3]"]);
+    }
+    sandbox.save("m.npy", "|u1", &[3], &[1u8, 2, 0]);
+    run("--mask m.npy").fails(1, &["m.npy", "index 1, 2,", "0 or 1"]);
+    for (length, word) in [(-1i64, "index 1, -1,"), (4, "index 1, 4,"), (1 << 32, "4294967296")] {
+        sandbox.save("l.npy", "<i8", &[2], &[3, length]);
+        run("--key-lengths l.npy").fails(1, &["l.npy", word, "from 0 to the 3 keys"]);
+    }
+    sandbox.save_sparse("l.npy", "<f4", &[2]);
+    run("--key-lengths l.npy").fails(1, &["l.npy", "integers"]);
+    sandbox.save_sparse("l.npy", "<i4", &[3]);
+    run("--key-lengths l.npy").fails(1, &["l.npy", "[3]", "2 batch entries"]);
+    run("--window 0").fails(1, &["window", "at least 1"]);
+    run("--window -1").fails(2, &["--window"]);
+    run("--softcap -1").fails(1, &["soft cap", "above 0"]);
+    assert!(!sandbox.path("out.npy").exists());
+    Ok(())
+}
+
 fn refuses_wrong_shapes_and_usage() -> Outcome {
     let sandbox = with_arrays();
     sandbox.save_sparse("matrix.npy", "<f4", &[3, 4]);
@@ -99,6 +180,11 @@ fn bench_checks_and_times(device: &Device) -> Outcome {
 
 pub fn add(suite: &mut Suite) {
     suite.on_devices("attention_attends_over_files", attends_over_files);
+    suite.on_devices(
+        "attention_takes_masks_lengths_windows_and_caps",
+        takes_masks_lengths_windows_and_caps,
+    );
+    suite.test("attention_refuses_wrong_masks_and_lengths", &[], refuses_wrong_masks_and_lengths);
     suite.on_devices("attention_bench_checks_and_times", bench_checks_and_times);
     suite.test("attention_refuses_wrong_shapes_and_usage", &[], refuses_wrong_shapes_and_usage);
     suite.test("attention_dry_run_is_linear", &[], dry_run_is_linear_in_the_sequence);
