@@ -91,6 +91,24 @@ impl<'a, T: Float> Block<'a, T> {
                 rayon::join(|| self.attend(keys.start..middle), || self.attend(middle..keys.end));
             return self.merge(first, second);
         }
+        #[cfg(target_arch = "x86_64")]
+        if is_x86_feature_detected!("avx2") {
+            // SAFETY: the processor has the instructions.
+            return unsafe { self.by_tiles_in_avx2(keys) };
+        }
+        self.by_tiles(keys)
+    }
+
+    /// The same arithmetic, in wider vectors.
+    #[cfg(target_arch = "x86_64")]
+    #[target_feature(enable = "avx2")]
+    fn by_tiles_in_avx2(&self, keys: Range<usize>) -> Partial {
+        self.by_tiles(keys)
+    }
+
+    /// Its loops are all inlined, so that they take the caller's instructions.
+    #[inline(always)]
+    fn by_tiles(&self, keys: Range<usize>) -> Partial {
         let (problem, rows) = (self.head.problem, self.rows.len());
         let sums = vec![0.0; rows * problem.value_dimension];
         let mut part = sums.clone();
@@ -114,6 +132,7 @@ impl<'a, T: Float> Block<'a, T> {
 
     /// Turns a row's products with `tile` into weights, and brings `partial`'s softmax and the scale
     /// of its sums up to date.
+    #[inline(always)]
     fn weigh(&self, partial: &mut Partial, at: usize, tile: Range<usize>, weights: &mut [f32]) {
         let visible = self.head.visible(self.rows.start + at);
         let [start, end] =

@@ -1,16 +1,20 @@
 //! A block's two products with a tile of keys.
 //!
 //! Many rows share a dense f32 copy of the tile, for a matrix product. A few, as in decoding, would
-//! not repay that, so they take the keys one by one from where they lie.
+//! not repay its packing, so they take a short run of keys at a time, while it is in the L1 cache.
 
-use super::super::problem::MAX_DIMENSION;
+use std::ops::Range;
+
 use crate::Float;
 use crate::cpu_product::product;
 
-/// The most rows that take the keys one by one.
+/// The most rows that take the keys in runs.
 const FEW_ROWS: usize = 8;
+const RUN_KEYS: usize = 32;
 /// Independent sums in a dot product, which let the compiler use vectors.
-const LANES: usize = 16;
+const LANES: usize = 8;
+/// The channels whose sums stay in registers over a run.
+const HELD_CHANNELS: usize = 64;
 
 /// Some keys of K or V, for a block of `rows`.
 pub struct Tile<'a, T> {
@@ -34,74 +38,127 @@ impl<'a, T: Float> Tile<'a, T> {
     }
 
     /// Sets `products` to `queries · tileᵀ`. Both are dense.
+    #[inline(always)]
     pub fn multiply(&mut self, queries: &[f32], products: &mut [f32]) {
         let (rows, keys, channels) = (self.rows, self.offsets.len(), self.channels);
         if channels == 0 {
-            products.fill(0.0);
-        } else if rows > FEW_ROWS {
-            let tile = (self.gather(), [1, channels]);
-            product([rows, keys, channels], (queries, [channels, 1]), tile, products, false);
-        } else {
-            self.for_each_key(|at, key| {
-                for (row, query) in queries.chunks_exact(channels).enumerate() {
-                    products[row * keys + at] = dot(query, key);
-                }
-            });
+            return products.fill(0.0);
+        }
+        if rows > FEW_ROWS {
+            let tile = (self.gather(0..keys), [1, channels]);
+            return product(
+                [rows, keys, channels],
+                (queries, [channels, 1]),
+                tile,
+                products,
+                false,
+            );
+        }
+        for run in runs(keys) {
+            let dense = self.gather(run.clone());
+            for (query, products) in queries.chunks(channels).zip(products.chunks_mut(keys)) {
+                dots(query, dense, &mut products[run.clone()]);
+            }
         }
     }
 
     /// Sets `sums` to `weights · tile`. Both are dense. A key whose weight is zero adds nothing, even
     /// if it is not finite.
+    #[inline(always)]
     pub fn sum(&mut self, weights: &[f32], sums: &mut [f32]) {
         let (rows, keys, channels) = (self.rows, self.offsets.len(), self.channels);
         if channels == 0 {
             return;
         }
         if rows > FEW_ROWS {
-            let tile = (self.gather(), [channels, 1]);
+            let tile = (self.gather(0..keys), [channels, 1]);
             product([rows, channels, keys], (weights, [keys, 1]), tile, sums, false);
             if !sums.iter().fold(false, |any, sum| any | sum.is_nan()) {
                 return;
             }
         }
         sums.fill(0.0);
-        self.for_each_key(|at, value| {
-            for (row, sums) in sums.chunks_exact_mut(channels).enumerate() {
-                let weight = weights[row * keys + at];
-                if weight != 0.0 {
-                    sums.iter_mut().zip(value).for_each(|(sum, value)| *sum += weight * value);
+        for run in runs(keys) {
+            let dense = self.gather(run.clone());
+            for (weights, sums) in weights.chunks(keys).zip(sums.chunks_mut(channels)) {
+                let (weights, (held, rest)) = (&weights[run.clone()], sums.as_chunks_mut());
+                for (at, sums) in held.iter_mut().enumerate() {
+                    let mut registers: [f32; HELD_CHANNELS] = *sums;
+                    add(&mut registers, weights, &dense[at * HELD_CHANNELS..], channels);
+                    *sums = registers;
+                }
+                if !rest.is_empty() {
+                    add(rest, weights, &dense[held.len() * HELD_CHANNELS..], channels);
                 }
             }
-        });
+        }
     }
 
-    fn gather(&mut self) -> &[f32] {
-        self.dense.resize(self.offsets.len() * self.channels, 0.0);
-        for (key, &offset) in self.dense.chunks_exact_mut(self.channels).zip(&self.offsets) {
+    #[inline(always)]
+    fn gather(&mut self, keys: Range<usize>) -> &[f32] {
+        self.dense.resize(keys.len() * self.channels, 0.0);
+        for (key, &offset) in self.dense.chunks_mut(self.channels).zip(&self.offsets[keys]) {
             T::widen_slice(&self.array[offset..][..self.channels], key);
         }
         &self.dense
     }
+}
 
-    #[inline(always)]
-    fn for_each_key(&self, mut visit: impl FnMut(usize, &[f32])) {
-        let key = &mut [0.0; MAX_DIMENSION][..self.channels];
-        for (at, &offset) in self.offsets.iter().enumerate() {
-            T::widen_slice(&self.array[offset..][..self.channels], key);
-            visit(at, key);
+fn runs(keys: usize) -> impl Iterator<Item = Range<usize>> {
+    (0..keys).step_by(RUN_KEYS).map(move |first| first..keys.min(first + RUN_KEYS))
+}
+
+/// Sets `products` to those of `query` with dense `keys`.
+#[inline(always)]
+fn dots(query: &[f32], keys: &[f32], products: &mut [f32]) {
+    #[cfg(target_arch = "x86_64")]
+    if let (query, []) = query.as_chunks()
+        && is_x86_feature_detected!("avx2")
+    {
+        // SAFETY: the processor has the instructions.
+        return unsafe { dots_in_avx2(query, keys.as_chunks().0, products) };
+    }
+    let (chunks, rest) = query.as_chunks::<LANES>();
+    for (product, key) in products.iter_mut().zip(keys.chunks(query.len())) {
+        let ((of_key, rest_of_key), mut lanes) = (key.as_chunks::<LANES>(), [0.0; LANES]);
+        for (a, b) in chunks.iter().zip(of_key) {
+            (0..LANES).for_each(|lane| lanes[lane] += a[lane] * b[lane]);
         }
+        *product = lanes.into_iter().chain(rest.iter().zip(rest_of_key).map(|(a, b)| a * b)).sum();
     }
 }
 
-#[inline(always)]
-fn dot(a: &[f32], b: &[f32]) -> f32 {
-    let ((a, a_rest), (b, b_rest)) = (a.as_chunks::<LANES>(), b.as_chunks::<LANES>());
-    let mut lanes = [0.0; LANES];
-    for (a, b) in a.iter().zip(b) {
-        lanes = std::array::from_fn(|lane| lanes[lane] + a[lane] * b[lane]);
+/// The compiler finds only narrow vectors for a sum across lanes. This takes four keys at a time.
+#[cfg(target_arch = "x86_64")]
+#[target_feature(enable = "avx2")]
+fn dots_in_avx2(query: &[[f32; LANES]], keys: &[[f32; LANES]], products: &mut [f32]) {
+    use std::arch::x86_64::{_mm256_add_ps, _mm256_hadd_ps, _mm256_mul_ps, _mm256_setzero_ps};
+
+    use bytemuck::cast;
+
+    let (len, last) = (query.len(), products.len() - 1);
+    for (first, products) in (0..).step_by(4).zip(products.chunks_mut(4)) {
+        // Past the last key, it serves again.
+        let key = |at: usize| &keys[(first + at).min(last) * len..][..len];
+        let (four, mut sums) = ([key(0), key(1), key(2), key(3)], [_mm256_setzero_ps(); 4]);
+        for (at, &channels) in query.iter().enumerate() {
+            for (sum, key) in sums.iter_mut().zip(four) {
+                *sum = _mm256_add_ps(*sum, _mm256_mul_ps(cast(channels), cast(key[at])));
+            }
+        }
+        let pairs = [_mm256_hadd_ps(sums[0], sums[1]), _mm256_hadd_ps(sums[2], sums[3])];
+        let [low, high]: [[f32; 4]; 2] = cast(_mm256_hadd_ps(pairs[0], pairs[1]));
+        products.iter_mut().zip(0..4).for_each(|(product, at)| *product = low[at] + high[at]);
     }
-    let quad: [f32; 4] =
-        std::array::from_fn(|i| (lanes[i] + lanes[i + 8]) + (lanes[i + 4] + lanes[i + 12]));
-    let rest: f32 = a_rest.iter().zip(b_rest).map(|(a, b)| a * b).sum();
-    (quad[0] + quad[2]) + (quad[1] + quad[3]) + rest
+}
+
+/// Adds to `sums` the weighted rows of `values`, which are `stride` apart.
+#[inline(always)]
+fn add(sums: &mut [f32], weights: &[f32], values: &[f32], stride: usize) {
+    for (at, &weight) in weights.iter().enumerate() {
+        if weight != 0.0 {
+            let value = &values[at * stride..][..sums.len()];
+            sums.iter_mut().zip(value).for_each(|(sum, value)| *sum += weight * value);
+        }
+    }
 }
