@@ -11,6 +11,7 @@ mod options;
 mod placement;
 mod reference;
 mod resources;
+mod tables;
 
 use std::process::ExitCode;
 
@@ -41,20 +42,31 @@ const EVERYWHERE: &[(&str, Test)] = &[
 ];
 
 fn in_type<T: Number>(suite: &mut Suite, type_name: &str) {
-    let tests: &[(&str, Test)] = &[
+    let long: &[(&str, Test)] = &[
         ("every_kernel", layouts::every_kernel::<T>),
         ("edges_of_tiles", layouts::edges_of_tiles::<T>),
         ("repeatable_bits", layouts::repeatable_bits::<T>),
-        ("each_option", options::each_option::<T>),
         ("seeded_options", options::seeded_options::<T>),
+    ];
+    // Past its conversions, the CPU's code is the same in every type.
+    let add = if size_of::<T>() == 4 { everywhere } else { on_families };
+    for &(name, test) in long {
+        add(suite, &format!("{type_name}::{name}"), test);
+    }
+    let tests: &[(&str, Test)] = &[
+        ("each_option", options::each_option::<T>),
         ("serving", options::serving::<T>),
         ("hidden_keys_cannot_reach_the_result", options::hidden_keys_cannot_reach_the_result::<T>),
         ("finite_masks_and_caps_of_any_size", options::finite_masks_and_caps_of_any_size::<T>),
         ("empty_axes", options::empty_axes::<T>),
+        ("bad_tables_are_clamped", tables::bad_ones_are_clamped::<T>),
+        ("one_graph_serves_every_step", tables::one_graph_serves_every_step::<T>),
     ];
     for &(name, test) in tests {
         everywhere(suite, &format!("{type_name}::{name}"), test);
     }
+    let name = format!("{type_name}::any_tables_give_what_the_cpu_does");
+    on_families(suite, &name, tables::any_words_give_what_the_cpu_does::<T>);
 }
 
 fn main() -> ExitCode {
@@ -69,6 +81,7 @@ fn main() -> ExitCode {
     suite.on_gpu("dry_run_matches_the_gpu", &[Need::Hopper], resources::dry_run_matches_the_gpu);
     suite.on_devices("defaults", arguments::defaults);
     suite.on_devices("refusals", arguments::refusals);
+    suite.on_devices("refusals_of_extras", arguments::refusals_of_extras);
     suite.test("dry_run::workspace_is_linear", &[], resources::workspace_is_linear);
     suite.run()
 }

@@ -1,15 +1,15 @@
 //! Attention: the key heads, the query heads for each, the queries, the keys, the dimension, and
-//! whether the mask is causal. In bf16, also whether there is a soft cap, the size of a page (zero
+//! whether the mask is causal. Some also have whether there is a soft cap, the size of a page (zero
 //! for no pages), and an index in [`FAMILIES`].
 
 use anyhow::{Context, Result};
-use cudalane::{Stream, View, bf16};
+use cudalane::{Buffer, Stream, View, bf16};
 use cudalane_ops::{Attention, AttentionExtras, Float, Kernels};
 use fastrand::Rng;
 
 use super::{Cases, NOISE, Run, log_uniform};
 
-pub const CASES: Cases = Cases { operation: "attention", draw, prepare };
+pub const CASES: Cases = Cases { operation: "attention", draw: draw_f32, prepare };
 pub const BF16: Cases<bf16> = Cases { operation: "attention", draw: draw_bf16, prepare };
 
 /// Beside a faster family, the others' plans for large problems are too slow to be timed.
@@ -39,6 +39,34 @@ fn draw(rng: &mut Rng) -> Option<Vec<usize>> {
         .then(|| vec![heads, group, queries, keys, dimension, causal.into()])
 }
 
+/// In place of some problems that are too large come paged ones, for the kernels with options, and a
+/// few queries against a KV cache that is longer than the noise.
+fn draw_f32(rng: &mut Rng) -> Option<Vec<usize>> {
+    if let Some(numbers) = draw(rng) {
+        return Some(numbers);
+    }
+    let rng = &mut rng.clone().fork();
+    let (mut numbers, is_paged) = match rng.u8(..16) {
+        0 | 1 => (draw_long_cache(rng), rng.u8(..3) == 0),
+        2..12 => (draw(rng)?, true),
+        _ => return None,
+    };
+    if is_paged {
+        let page_size = [1, 16, 64][rng.usize(..3)].min(numbers[3]);
+        numbers[3] -= numbers[3] % page_size;
+        numbers.extend([0, page_size]);
+    }
+    Some(numbers)
+}
+
+fn draw_long_cache(rng: &mut Rng) -> Vec<usize> {
+    let (heads, group) = (log_uniform(rng, (1.0, 500.0)), [1, 2, 3, 4, 8, 16][rng.usize(..6)]);
+    let queries = if rng.bool() { 1 } else { log_uniform(rng, (1.0, 16.0)) };
+    let dimension = [16 * rng.usize(2..=16), 64, 128][rng.usize(..3)];
+    let elements = log_uniform(rng, (MOST_ELEMENTS as f64, 12.0 * MOST_ELEMENTS as f64));
+    vec![heads, group, queries, elements / (heads * dimension), dimension, rng.usize(..2)]
+}
+
 fn draw_bf16(rng: &mut Rng) -> Option<Vec<usize>> {
     let family = [0, 0, 0, 0, 0, 1, 2][rng.usize(..7)];
     let softcap = rng.usize(..10) / 9;
@@ -61,6 +89,15 @@ fn draw_bf16(rng: &mut Rng) -> Option<Vec<usize>> {
         .then(|| vec![heads, group, queries, keys, dimension, causal, softcap, page_size, family])
 }
 
+/// At least `len` elements, which repeat the noise.
+fn repeated<T: Float>(stream: &Stream, noise: View<T>, len: usize) -> Result<Buffer<T>> {
+    let mut buffer = stream.zeros(len.next_multiple_of(NOISE))?;
+    for start in (0..len).step_by(NOISE) {
+        stream.copy(noise, buffer.slice_mut(start..start + NOISE)?)?;
+    }
+    Ok(buffer)
+}
+
 fn prepare<'a, T: Float>(
     numbers: &[usize],
     stream: &'a Stream,
@@ -76,10 +113,12 @@ fn prepare<'a, T: Float>(
     let attention = pages.map_or(attention, |pages| attention.pages(pages, page_size));
     let table = pages.map(|pages| stream.upload(&(0..pages as u32).rev().collect::<Vec<_>>()));
     let table = table.transpose()?;
-    let (k, v) = (noise.slice(MOST_ELEMENTS..)?, noise.slice(2 * MOST_ELEMENTS..)?);
+    let each = MOST_ELEMENTS.max(heads * keys * dimension);
+    let long = (each > MOST_ELEMENTS).then(|| repeated(stream, noise, 2 * each)).transpose()?;
     let mut out = stream.zeros(heads * group * queries * dimension)?;
     Ok(Box::new(move || {
         let extras = table.iter().fold(AttentionExtras::new(), AttentionExtras::block_table);
-        attention.run_with(stream, noise, k, v, extras, &mut out)
+        let cache = long.as_ref().map_or(noise.slice(MOST_ELEMENTS..)?, Buffer::view);
+        attention.run_with(stream, noise, cache, cache.slice(each..)?, extras, &mut out)
     }))
 }

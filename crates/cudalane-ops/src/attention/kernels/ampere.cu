@@ -16,7 +16,7 @@
 // Last, the block computes again in plain f32 (tiled.cuh) any rows for which f16's range may have
 // cost accuracy.
 //
-// The build defines CHANNELS, M_TILES, KEY_STEPS and RESIDENT_BLOCKS.
+// The build defines CHANNELS, M_TILES, KEY_STEPS and RESIDENT_BLOCKS, and maybe PLAIN.
 
 #include "mma.cuh"
 #include "split_k.cuh"
@@ -427,7 +427,7 @@ struct Epilogue {
       if (row >= head.rows(problem)) continue;
 
       const bool accurate = largest <= F32_MAX && (total == 0.0f || largest >= enough) &&
-                            is_offset_in_range(rows.offset[r]);
+                            is_offset_in_range(problem, rows.offset[r]);
       if (!accurate) failed |= 1u << block_row / tiled::BLOCK_ROWS;
       if (partials && leads) partials[piece] = {rows.offset[r], 1.0f, total};
       if (!partials && leads) head.store_log_sum_exp(problem, row, rows.offset[r], total);
@@ -440,8 +440,9 @@ struct Epilogue {
 
 // With one split, writes the output. With more, `out` takes weighted sums and `partials` the rest.
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
-    attention_ampere(const Problem problem, const float* q, const float* k, const float* v,
+    attention_ampere(const Problem given, const float* q, const float* k, const float* v,
                      float* out, Partial* partials, const SplitK split, u32 section_heads) {
+  const Problem problem = given.compiled();
   extern __shared__ uint4 shared_words[];
   Shared& shared = *reinterpret_cast<Shared*>(shared_words);
   allow_next_kernel();

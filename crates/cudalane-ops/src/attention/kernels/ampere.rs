@@ -6,9 +6,9 @@ use cudalane::{Grid, Result};
 
 use super::super::problem::Problem;
 use super::argument::HEAD_BYTES;
+use super::scope::Scope;
 use super::work::{Work, elements, overlapped, ragged};
 use super::{Call, MAX_BLOCKS, Output, merge};
-use crate::float::ElementType;
 use crate::jit::{self, Family, Unit, files};
 use crate::plan::{Costs, SplitK, Target};
 
@@ -17,9 +17,10 @@ const THREADS: usize = 32 * WARPS;
 const MMA_M: usize = 16;
 const MMA_K: usize = 16;
 
-/// A variant, for the dimensions up to its `channels` that no narrower one covers.
+/// A variant, for the dimensions up to its `channels` that no narrower one of its scope covers.
 pub struct Tile {
     pub unit: Unit,
+    pub scope: Scope,
     channels: usize,
     block_rows: usize,
     tile_keys: usize,
@@ -28,22 +29,31 @@ pub struct Tile {
     shared_bytes: usize,
 }
 
-/// By rising width. Every width has one that needs no more than 99 KiB of shared memory.
-pub static TILES: LazyLock<[Tile; 8]> = LazyLock::new(|| {
+/// By rising width in each scope. Every width has one that needs no more than 99 KiB of shared memory.
+pub static TILES: LazyLock<[Tile; 11]> = LazyLock::new(|| {
     [
-        Tile::new(32, 1, 64, 4),
-        Tile::new(32, 2, 32, 3),
-        Tile::new(64, 1, 32, 4),
-        Tile::new(64, 2, 32, 2),
-        Tile::new(128, 1, 32, 2),
-        Tile::new(128, 2, 16, 2),
-        Tile::new(192, 1, 32, 2),
-        Tile::new(256, 1, 16, 2),
+        Tile::new(Scope::Plain, 32, 1, 64, 4),
+        Tile::new(Scope::Plain, 32, 2, 32, 3),
+        Tile::new(Scope::Plain, 64, 1, 32, 4),
+        Tile::new(Scope::Plain, 64, 2, 32, 2),
+        Tile::new(Scope::Plain, 128, 1, 32, 2),
+        Tile::new(Scope::Plain, 128, 2, 16, 2),
+        Tile::new(Scope::Plain, 192, 1, 32, 2),
+        Tile::new(Scope::Plain, 256, 1, 16, 2),
+        Tile::new(Scope::FULL_F32, 64, 1, 32, 4),
+        Tile::new(Scope::FULL_F32, 128, 1, 32, 2),
+        Tile::new(Scope::FULL_F32, 256, 1, 16, 2),
     ]
 });
 
 impl Tile {
-    fn new(channels: usize, m_tiles: usize, tile_keys: usize, resident: usize) -> Self {
+    fn new(
+        scope: Scope,
+        channels: usize,
+        m_tiles: usize,
+        tile_keys: usize,
+        resident: usize,
+    ) -> Self {
         let block_rows = WARPS * m_tiles * MMA_M;
         // Padded rows of Q, K and V, a scale for each channel of V, a word for each warp, and the head.
         let rows = (block_rows + 2 * tile_keys) * (channels * 4 + 16);
@@ -68,13 +78,22 @@ impl Tile {
             .expects("THREADS", THREADS)
             .expects("BLOCK_ROWS", block_rows)
             .expects("sizeof(Shared)", shared_bytes);
-        Self { unit, channels, block_rows, tile_keys, resident, shared_bytes }
+        Self {
+            unit: scope.apply(unit),
+            scope,
+            channels,
+            block_rows,
+            tile_keys,
+            resident,
+            shared_bytes,
+        }
     }
 
     pub fn serves(&self, problem: &Problem, target: &Target) -> bool {
-        let narrowest = TILES.iter().find(|tile| tile.channels >= problem.channels());
-        problem.element == ElementType::F32
-            && narrowest.is_some_and(|tile| tile.channels == self.channels)
+        let scope = Scope::of(problem);
+        let covers = |tile: &&Tile| tile.scope == scope && tile.channels >= problem.channels();
+        self.scope == scope
+            && TILES.iter().find(covers).is_some_and(|tile| tile.channels == self.channels)
             && self.shared_bytes <= target.shared_bytes
             && problem.row_blocks(self.block_rows) <= MAX_BLOCKS
     }

@@ -3,6 +3,13 @@
 
 #include "element.cuh"
 
+// Otherwise the compiler works a row's address out again for each element that may not exist.
+template <typename T>
+__device__ __forceinline__ T* held(T* row) {
+  asm("" : "+l"(row));
+  return row;
+}
+
 // Four elements as they were loaded. Widening them later leaves the load in flight until then.
 template <typename T>
 struct Quad {

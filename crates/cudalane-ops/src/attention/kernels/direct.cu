@@ -3,7 +3,7 @@
 // A few adjacent lanes take one row, of any head, and hold eight of its channels each. They read K
 // and V straight from global memory, STEP_KEYS keys at a time, and keep everything in registers.
 //
-// The build defines ELEMENT.
+// The build defines ELEMENT, and maybe PLAIN.
 
 #include "query.cuh"
 
@@ -13,8 +13,9 @@ constexpr u32 STEP_KEYS = 4;
 
 // `row_lanes` is a power of two.
 extern "C" __global__ void __launch_bounds__(THREADS, 4)
-    attention_direct(const Problem problem, const ELEMENT* q, const ELEMENT* k, const ELEMENT* v,
+    attention_direct(const Problem given, const ELEMENT* q, const ELEMENT* k, const ELEMENT* v,
                      ELEMENT* out, u32 row_lanes) {
+  const Problem problem = given.compiled();
   allow_next_kernel();
   wait_for_previous_kernel();
   const u64 all_rows = problem.heads * problem.rows;
@@ -32,7 +33,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 4)
   const u32 first_channel = threadIdx.x % row_lanes * QUADS * 4;
   const u32 channels = exists ? problem.dimension - min(first_channel, problem.dimension) : 0;
   const u32 value_channels = problem.value_dimension - min(first_channel, problem.value_dimension);
-  q += head.row(problem, problem.q, row) + first_channel;
+  q = held(q + head.row(problem, problem.q, row) + first_channel);
   const ELEMENT* key = k + head.first_key(problem.k) + first_channel;
   const ELEMENT* value = v + head.first_key(problem.v) + first_channel;
 

@@ -5,10 +5,10 @@ use std::sync::LazyLock;
 use cudalane::{Grid, Result};
 
 use super::super::problem::Problem;
+use super::scope::Scope;
 use super::work::{elements, overlapped, ragged};
 use super::{Call, MAX_BLOCKS, Output, PROBLEM, STRIDES};
 use crate::divisor::DIVISOR;
-use crate::float::ElementType;
 use crate::jit::{self, Family, Twin, Unit, files};
 use crate::plan::{Costs, Target};
 
@@ -19,17 +19,18 @@ const RESIDENT_BLOCKS: usize = 4;
 const LANE_CHANNELS: usize = 8;
 const STEP_KEYS: usize = 4;
 
-/// In the order of [`ElementType::ALL`].
-pub static UNITS: LazyLock<[Unit; 3]> = LazyLock::new(|| {
+/// In the order of [`Scope::ALL`].
+pub static UNITS: LazyLock<[Unit; 4]> = LazyLock::new(|| {
     const TWINS: &[Twin] = &[DIVISOR, STRIDES, PROBLEM];
     let files = files!["direct.cu", "channels.cuh", "query.cuh", "scores.cuh", "problem.cuh"];
-    ElementType::ALL.map(|element| {
-        Unit::new(Family::Portable, "attention-direct", files)
-            .element(element)
+    Scope::ALL.map(|scope| {
+        let unit = Unit::new(Family::Portable, "attention-direct", files)
+            .element(scope.element())
             .twins(TWINS)
             .expects("THREADS", THREADS)
             .expects("4 * QUADS", LANE_CHANNELS)
-            .expects("STEP_KEYS", STEP_KEYS)
+            .expects("STEP_KEYS", STEP_KEYS);
+        scope.apply(unit)
     })
 });
 
@@ -61,7 +62,8 @@ pub fn estimate(problem: &Problem, target: &Target, costs: &Costs) -> f64 {
 
 pub fn run(call: Call, out: Output) -> Result<()> {
     let Call { stream, problem, argument, q, k, v, .. } = call;
-    let kernel = jit::load(stream.device(), &UNITS[problem.element as usize], "attention_direct")?;
+    let kernel =
+        jit::load(stream.device(), &UNITS[Scope::of(problem).index()], "attention_direct")?;
     let grid = Grid::new(blocks(problem), THREADS).overlap_previous(true);
     let implicit = call.implicit(out.log_sum_exp);
     let arguments = (argument, q, k, v, out.values, lanes(problem) as u32, implicit);

@@ -14,7 +14,7 @@
 // The warpgroups drift apart, so one's softmax runs under another's products. Rows for which f16's
 // range may have cost accuracy are handed to the f32 kernel through `Redo`.
 //
-// The build defines SUBTILES, TILE_KEYS, CONSUMERS and STAGES.
+// The build defines SUBTILES, TILE_KEYS, CONSUMERS and STAGES, and maybe PLAIN.
 
 #include "pack.cuh"
 #include "redo.cuh"
@@ -95,7 +95,8 @@ struct Queries {
     float x[CHANNELS / 2];
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
-      const float* source = q + head.row(problem, problem.q, first_row + accumulator_row(2 * r));
+      const float* source =
+          held(q + head.row(problem, problem.q, first_row + accumulator_row(2 * r)));
 #pragma unroll
       for (int i = 0; i < CHANNELS / 2; ++i) {
         const u32 channel = accumulator_column(i);
@@ -219,7 +220,8 @@ struct Rows {
   __device__ __forceinline__ float& sum(int i) { return sums[i / SUBTILE_SUMS][i % SUBTILE_SUMS]; }
 
   // Turns the sums into the result. A row is `accurate` if it is finite, and large enough beside V.
-  __device__ __forceinline__ void finish(const ChannelRanges& ranges, bool (&accurate)[2]) {
+  __device__ __forceinline__ void finish(const Problem& problem, const ChannelRanges& ranges,
+                                         bool (&accurate)[2]) {
     float normalise[2];
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
@@ -240,7 +242,7 @@ struct Rows {
     for (int r = 0; r < 2; ++r) {
       const float result = __uint_as_float(lanes_max(largest_result[r], ROW_LANES));
       accurate[r] = result <= F32_MAX && (total[r] == 0.0f || result * total[r] >= enough) &&
-                    is_offset_in_range(offset[r]);
+                    is_offset_in_range(problem, offset[r]);
     }
   }
 
@@ -295,9 +297,10 @@ __device__ __forceinline__ void produce(Shared& shared, const u8* source, u32 ti
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1)
-    attention_hopper(const Problem problem, const float* q, const u8* packed,
+    attention_hopper(const Problem given, const float* q, const u8* packed,
                      const ChannelRanges* all_ranges, float* out, const Redo redo,
                      u32 section_heads) {
+  const Problem problem = given.compiled();
   extern __shared__ __align__(SWIZZLE_ALIGNMENT) u8 shared_bytes[];
   Shared& shared = *reinterpret_cast<Shared*>(shared_bytes);
   if (threadIdx.x < STAGES) {
@@ -307,13 +310,14 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
   }
   const Task task(problem, BLOCK_ROWS, section_heads);
   const u32 consumer = warp_uniform(threadIdx.x / WARPGROUP);
-  wait_for_previous_kernel();
-  allow_next_kernel();
+  // The tables are ready, because attention_measure began after all earlier work had ended.
   const Head head(problem, task.head);
-  if (task.first_row >= head.rows(problem)) return;
   if (threadIdx.x == 0) shared.head = head;
   const Span block_tiles = tiles_seen(problem, head, task.first_row, BLOCK_ROWS);
   __syncthreads();
+  wait_for_previous_kernel();
+  allow_next_kernel();
+  if (task.first_row >= head.rows(problem)) return;
 
   if (consumer == CONSUMERS) {
     release_registers<PRODUCER_REGISTERS>();
@@ -348,12 +352,12 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
     }
 
     bool accurate[2];
-    rows.finish(ranges, accurate);
+    rows.finish(problem, ranges, accurate);
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
       const u32 row = first_row + accumulator_row(2 * r);
       if (row >= shared.head.rows(problem)) continue;
-      rows.store(problem, r, out + shared.head.row(problem, problem.out, row));
+      rows.store(problem, r, held(out + shared.head.row(problem, problem.out, row)));
       if (threadIdx.x % ROW_LANES == 0) {
         shared.head.store_log_sum_exp(problem, row, rows.offset[r], rows.total[r]);
       }

@@ -6,10 +6,10 @@ use cudalane::{Grid, Result};
 
 use super::super::problem::Problem;
 use super::argument::HEAD_BYTES;
+use super::scope::Scope;
 use super::work::{Work, elements};
 use super::{Call, MAX_BLOCKS, Output, PROBLEM, STRIDES, SUBTILE_CHANNELS, tiled};
 use crate::divisor::DIVISOR;
-use crate::float::ElementType;
 use crate::jit::{self, Family, Twin, Unit, files};
 use crate::plan::{Costs, SplitK, Target};
 
@@ -18,9 +18,10 @@ const WARPGROUP: usize = 128;
 /// Rows for each consumer warpgroup, and for each word of `Redo`.
 const CONSUMER_ROWS: usize = 64;
 
-/// A variant, for the dimensions that round up to its `channels`.
+/// A variant, for the dimensions up to its `channels` that no narrower one of its scope covers.
 pub struct Tile {
     pub unit: Unit,
+    pub scope: Scope,
     channels: usize,
     tile_keys: usize,
     block_rows: usize,
@@ -28,13 +29,16 @@ pub struct Tile {
     pub shared_bytes: usize,
 }
 
-/// Wider rows leave registers and shared memory for less.
-pub static TILES: LazyLock<[Tile; 4]> = LazyLock::new(|| {
-    [Tile::new(1, 64, 3, 8), Tile::new(2, 64, 3, 4), Tile::new(3, 64, 2, 2), Tile::new(4, 32, 2, 3)]
+/// By rising width in each scope. Wider rows leave registers and shared memory for less.
+pub static TILES: LazyLock<Vec<Tile>> = LazyLock::new(|| {
+    let shapes @ [narrow, middle, _, wide] =
+        [[1, 64, 3, 8], [2, 64, 3, 4], [3, 64, 2, 2], [4, 32, 2, 3]];
+    let full = [narrow, middle, wide].map(|shape| Tile::new(Scope::FULL_F32, shape));
+    shapes.map(|shape| Tile::new(Scope::Plain, shape)).into_iter().chain(full).collect()
 });
 
 impl Tile {
-    fn new(subtiles: usize, tile_keys: usize, consumers: usize, stages: usize) -> Self {
+    fn new(scope: Scope, [subtiles, tile_keys, consumers, stages]: [usize; 4]) -> Self {
         const TWINS: &[Twin] = &[DIVISOR, STRIDES, PROBLEM];
         let (channels, block_rows) = (subtiles * SUBTILE_CHANNELS, consumers * CONSUMER_ROWS);
         let threads = (consumers + 1) * WARPGROUP;
@@ -65,14 +69,24 @@ impl Tile {
             .expects("TILE_BYTES", tile_keys * channels * 4)
             .expects("sizeof(ChannelRanges)", 2 * channels * size_of::<u32>())
             .expects("sizeof(Shared)", shared_bytes);
-        Self { unit, channels, tile_keys, block_rows, threads, shared_bytes }
+        Self {
+            unit: scope.apply(unit),
+            scope,
+            channels,
+            tile_keys,
+            block_rows,
+            threads,
+            shared_bytes,
+        }
     }
 
     /// Its grids must be neither empty nor too large.
     pub fn serves(&self, problem: &Problem) -> bool {
         let tiles = problem.heads.saturating_mul(problem.keys.div_ceil(self.tile_keys));
-        problem.element == ElementType::F32
-            && problem.channels().next_multiple_of(SUBTILE_CHANNELS) == self.channels
+        let scope = Scope::of(problem);
+        let narrowest =
+            TILES.iter().find(|tile| tile.scope == scope && tile.channels >= problem.channels());
+        narrowest.is_some_and(|tile| std::ptr::eq(tile, self))
             && (1..=MAX_BLOCKS).contains(&tiles)
             && problem.row_blocks(self.block_rows) <= MAX_BLOCKS
     }

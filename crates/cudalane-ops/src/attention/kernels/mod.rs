@@ -7,6 +7,7 @@ pub(super) mod direct;
 pub(super) mod half;
 pub(super) mod hopper;
 mod merge;
+pub(super) mod scope;
 pub(super) mod tiled;
 mod work;
 

@@ -41,8 +41,8 @@ struct TileShare {
     const float* rows[PACK_STEPS];
 #pragma unroll
     for (u32 step = 0; step < PACK_STEPS; ++step) {
-      rows[step] =
-          (blockIdx.y == KEYS ? k : v) + found.key(problem, strides, tile * TILE_KEYS + key(step));
+      rows[step] = held((blockIdx.y == KEYS ? k : v) +
+                        found.key(problem, strides, tile * TILE_KEYS + key(step)));
     }
 #pragma unroll
     for (u32 step = 0; step < PACK_STEPS; ++step) {
@@ -58,8 +58,8 @@ struct TileShare {
 
 // Raises `ranges`, which starts as zeros, to cover K and V.
 extern "C" __global__ void __launch_bounds__(PACK_THREADS)
-    attention_measure(const Problem problem, const float* k, const float* v,
-                      ChannelRanges* ranges) {
+    attention_measure(const Problem given, const float* k, const float* v, ChannelRanges* ranges) {
+  const Problem problem = given.compiled();
   __shared__ uint4 by_group[PACK_GROUPS][CHANNELS / 4];
   allow_next_kernel();
   const TileShare share(problem, k, v, blockIdx.x);
@@ -86,8 +86,9 @@ extern "C" __global__ void __launch_bounds__(PACK_THREADS)
 
 // Scales and splits K and V. It starts from the end, which attention_measure left in the cache.
 extern "C" __global__ void __launch_bounds__(PACK_THREADS)
-    attention_pack(const Problem problem, const float* k, const float* v,
-                   const ChannelRanges* ranges, u8* packed) {
+    attention_pack(const Problem given, const float* k, const float* v, const ChannelRanges* ranges,
+                   u8* packed) {
+  const Problem problem = given.compiled();
   wait_for_previous_kernel();
   allow_next_kernel();
   const TileShare share(problem, k, v, gridDim.x - 1 - blockIdx.x);

@@ -53,8 +53,32 @@ struct Strides {
 enum MaskKind : u32 { NO_MASK, BOOLEAN_MASK, ADDITIVE_MASK };
 
 struct Problem {
-  Strides q, k, v, out, log_sum_exp_strides, mask_strides;
-  u64 mask_key_stride;
+  // The most keys or rows in a head.
+  static constexpr u32 MAX_LENGTH = 1 << 30;
+
+  Strides q, k, v, out;
+  u64 heads;  // Over the whole batch.
+  Divisor heads_per_batch;
+  Divisor group;
+  // The most in any entry.
+  u32 queries;
+  u32 rows;
+  u32 keys;
+  u32 dimension;
+  u32 causal;
+  float scale;
+  u32 aligned;  // Whether every row of Q, K, V and the output is whole, aligned 16-byte vectors.
+
+  // The options come last, so that a kernel without them loads fewer lines of its parameters.
+  u32 value_dimension;
+  u32 window;  // MAX_LENGTH if there is none.
+  MaskKind mask_kind;
+  float softcap;  // Zero if there is none.
+  float softcap_reciprocal;
+  u32 rescores;     // Whether there is a soft cap or an additive mask.
+  u32 table_width;  // Pages in a row of the block table.
+  u32 last_page;
+  u32 packed_queries;  // In the whole of a packed Q.
   // Each of these may be null.
   const u32* key_lengths;
   const u32* query_offsets;
@@ -62,27 +86,24 @@ struct Problem {
   const void* mask;
   float* log_sum_exp;
   u64 batch;
-  u64 heads;  // Over the whole batch.
-  Divisor heads_per_batch;
-  Divisor group;
   Divisor page_size;
-  u32 table_width;  // Pages in a row of the block table.
-  u32 last_page;
-  u32 packed_queries;  // In the whole of a packed Q.
-  // The most in any entry.
-  u32 queries;
-  u32 rows;
-  u32 keys;
-  u32 dimension;
-  u32 value_dimension;
-  u32 causal;
-  u32 window;  // At least `keys` if there is none.
-  MaskKind mask_kind;
-  float scale;
-  float softcap;  // Zero if there is none.
-  float softcap_reciprocal;
-  u32 aligned;   // Whether every row of Q, K, V and the output is whole, aligned 16-byte vectors.
-  u32 rescores;  // Whether there is a soft cap or an additive mask.
+  Strides log_sum_exp_strides, mask_strides;
+  u64 mask_key_stride;
+
+  // The same problem. If the build defines PLAIN it has no options, and this lets the compiler
+  // know.
+  __device__ __forceinline__ Problem compiled() const {
+    Problem known = *this;
+#ifdef PLAIN
+    known.value_dimension = dimension;
+    known.window = MAX_LENGTH;
+    known.mask_kind = NO_MASK;
+    known.rescores = false;
+    known.key_lengths = known.query_offsets = known.block_table = nullptr;
+    known.log_sum_exp = nullptr;
+#endif
+    return known;
+  }
 
   // Whether no score can be used as the product left it, even where its key is in range.
   __device__ __forceinline__ bool adjusts_scores() const { return rescores || mask_kind; }
@@ -171,6 +192,7 @@ struct Entry {
   // `queries`. Both ends rise with the query, and `begin` is never above `end`.
   __device__ __forceinline__ Span visible_to_query(const Problem& problem, u32 query) const {
     const int end = problem.causal ? max(static_cast<int>(keys - queries + query + 1), 0) : keys;
+    if (problem.window == Problem::MAX_LENGTH) return {0, static_cast<u32>(end)};
     return {static_cast<u32>(max(end - static_cast<int>(problem.window), 0)),
             static_cast<u32>(end)};
   }

@@ -18,8 +18,8 @@ constexpr float LOWEST_OFFSET = -0x1p30f;
 constexpr float LARGEST_OFFSET = 0x1p19f;
 constexpr float LOWEST_ADJUSTED = -2 * LARGEST_OFFSET * RESCORED_UNIT;
 
-__device__ __forceinline__ bool is_offset_in_range(float offset) {
-  return offset == LOWEST_OFFSET || fabsf(offset) < LARGEST_OFFSET;
+__device__ __forceinline__ bool is_offset_in_range(const Problem& problem, float offset) {
+  return !problem.rescores || offset == LOWEST_OFFSET || fabsf(offset) < LARGEST_OFFSET;
 }
 
 // One block's rows. Heads go in sections that fit the L2 cache, and within a section the last rows

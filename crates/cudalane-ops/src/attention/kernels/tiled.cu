@@ -1,6 +1,6 @@
 // The kernel of tiled.cuh.
 //
-// The build defines ELEMENT, SUBTILES, THREAD_ROWS and RESIDENT_BLOCKS.
+// The build defines ELEMENT, SUBTILES, THREAD_ROWS and RESIDENT_BLOCKS, and maybe PLAIN.
 
 #include "redo.cuh"
 #include "tiled.cuh"
@@ -9,8 +9,9 @@ using namespace tiled;
 
 // With `redo`, computes only the rows that it lists.
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
-    attention_tiled(const Problem problem, const ELEMENT* q, const ELEMENT* k, const ELEMENT* v,
+    attention_tiled(const Problem given, const ELEMENT* q, const ELEMENT* k, const ELEMENT* v,
                     void* out, Partial* partials, const SplitK split, const Redo redo) {
+  const Problem problem = given.compiled();
   extern __shared__ float4 shared_quads[];
   Shared& shared = *reinterpret_cast<Shared*>(shared_quads);
   wait_for_previous_kernel();

@@ -330,7 +330,7 @@ __device__ __forceinline__ void attend(Shared& shared, const Problem& problem, c
   SubtileInFlight<T> next;
   next.fetch(problem, head, true, keys, span.begin, span.end, 0);
   const float factor =
-      load_query(problem, q + head.row(problem, problem.q, owned_row), owned_quads);
+      load_query(problem, held(q + head.row(problem, problem.q, owned_row)), owned_quads);
   Rows rows;
   // Each tile takes `key_steps` through K, and the rest through V.
   for (u32 next_key = span.begin, next_step = 0; next_key < span.end;) {

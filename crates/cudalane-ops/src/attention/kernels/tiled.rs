@@ -6,9 +6,9 @@ use cudalane::{Grid, Result, View};
 
 use super::super::problem::Problem;
 use super::merge::{self, Results};
+use super::scope::Scope;
 use super::work::{Work, elements, overlapped, ragged};
 use super::{Call, MAX_BLOCKS, Output, SUBTILE_CHANNELS};
-use crate::float::ElementType;
 use crate::jit::{self, Family, Unit, files};
 use crate::plan::{Costs, SplitK, Target};
 
@@ -18,7 +18,7 @@ const TILE_KEYS: usize = 64;
 /// A variant, which covers every dimension up to its `channels`.
 pub struct Tile {
     pub unit: Unit,
-    pub element: ElementType,
+    pub scope: Scope,
     channels: usize,
     block_rows: usize,
     /// Blocks that fit in a multiprocessor's registers.
@@ -32,21 +32,20 @@ type Shape = [usize; 3];
 /// It covers every dimension, and its blocks divide the runs of rows that `Redo` lists.
 const GENERAL: Shape = [4, 4, 2];
 
-/// None needs more than the 64 KiB of shared memory that sm_75 has. The 16-bit types have fewer,
-/// because on later GPUs they seldom come here.
+/// None needs more than the 64 KiB of shared memory that sm_75 has.
 pub static TILES: LazyLock<Vec<Tile>> = LazyLock::new(|| {
-    let of = |shape| ElementType::ALL.map(|element| Tile::new(element, shape));
-    let for_f32 = [[4, 2, 4], [2, 4, 3]].map(|shape| Tile::new(ElementType::F32, shape));
-    [GENERAL, [4, 1, 4], [2, 8, 2]].into_iter().flat_map(of).chain(for_f32).collect()
+    let in_each = |shape| Scope::ALL.map(|scope| Tile::new(scope, shape));
+    let plain = [[4, 2, 4], [2, 4, 3]].map(|shape| Tile::new(Scope::Plain, shape));
+    [GENERAL, [4, 1, 4], [2, 8, 2]].into_iter().flat_map(in_each).chain(plain).collect()
 });
 
-/// The variant that serves every problem of `element`.
-pub fn general(element: ElementType) -> &'static Tile {
-    &TILES[element as usize]
+/// The variant that serves every problem of its scope.
+pub fn general(problem: &Problem) -> &'static Tile {
+    &TILES[Scope::of(problem).index()]
 }
 
 impl Tile {
-    fn new(element: ElementType, [subtiles, thread_rows, resident]: Shape) -> Self {
+    fn new(scope: Scope, [subtiles, thread_rows, resident]: Shape) -> Self {
         let (channels, block_rows) = (subtiles * SUBTILE_CHANNELS, 8 * thread_rows);
         // The queries, the weights and a subtile.
         let floats = block_rows * (channels + TILE_KEYS) + TILE_KEYS * SUBTILE_CHANNELS;
@@ -62,7 +61,7 @@ impl Tile {
             "problem.cuh"
         ];
         let unit = Unit::new(Family::Portable, "attention-tiled", files)
-            .element(element)
+            .element(scope.element())
             .twins(merge::TWINS)
             .define("SUBTILES", subtiles)
             .define("THREAD_ROWS", thread_rows)
@@ -71,11 +70,11 @@ impl Tile {
             .expects("BLOCK_ROWS", block_rows)
             .expects("TILE_KEYS", merge::GRANULE)
             .expects("sizeof(Shared)", shared_bytes);
-        Self { unit, element, channels, block_rows, resident, shared_bytes }
+        Self { unit: scope.apply(unit), scope, channels, block_rows, resident, shared_bytes }
     }
 
     pub fn serves(&self, problem: &Problem) -> bool {
-        problem.element == self.element && problem.channels() <= self.channels
+        Scope::of(problem) == self.scope && problem.channels() <= self.channels
     }
 
     pub fn splits(&self, problem: &Problem, target: &Target) -> impl Iterator<Item = SplitK> {
@@ -147,6 +146,6 @@ impl Tile {
 /// Computes again the rows that `hopper.cu` listed.
 pub(super) fn redo(call: Call, out: Output, listed: View<'_, u32>) -> Result<()> {
     let results = Results { split: SplitK::whole(call.problem.keys), out, partials: None };
-    let tile = general(ElementType::F32);
+    let tile = general(call.problem);
     tile.launch(call, results, call.target.multiprocessors * tile.resident, Some(listed))
 }

@@ -4,17 +4,17 @@ use std::fmt;
 
 use cudalane::{Result, Stream};
 
+use super::kernels::scope::Scope;
 use super::kernels::{Call, Inputs, Output, ampere, direct, half, hopper, tiled};
 use super::problem::{OPERATION, Problem};
 use crate::Kernels;
-use crate::float::ElementType;
 use crate::jit::Unit;
 use crate::plan::{self, Candidate, Costs, SplitK, Target};
 
 /// Split-K is over the keys.
 #[derive(Clone, Copy)]
 enum Plan {
-    Direct(ElementType),
+    Direct(Scope),
     Tiled(&'static tiled::Tile, SplitK),
     Ampere(&'static ampere::Tile, SplitK),
     Hopper(&'static hopper::Tile),
@@ -26,7 +26,7 @@ impl Candidate for Plan {
 
     fn unit(&self) -> &'static Unit {
         match self {
-            Self::Direct(element) => &direct::UNITS[*element as usize],
+            Self::Direct(scope) => &direct::UNITS[scope.index()],
             Self::Tiled(tile, _) => &tile.unit,
             Self::Ampere(tile, _) => &tile.unit,
             Self::Hopper(tile) => &tile.unit,
@@ -81,11 +81,11 @@ pub(super) fn run(
 
 fn choose(problem: &Problem, target: &Target) -> Plan {
     let chosen = plan::choose(problem, target, candidates(problem, target));
-    chosen.unwrap_or(Plan::Tiled(tiled::general(problem.element), SplitK::whole(problem.keys)))
+    chosen.unwrap_or(Plan::Tiled(tiled::general(problem), SplitK::whole(problem.keys)))
 }
 
 fn candidates(problem: &Problem, target: &Target) -> impl Iterator<Item = Plan> {
-    let direct = direct::serves(problem).then_some(Plan::Direct(problem.element));
+    let direct = direct::serves(problem).then_some(Plan::Direct(Scope::of(problem)));
     let tiled = tiled::TILES
         .iter()
         .filter(|tile| tile.serves(problem))

@@ -1,13 +1,14 @@
 use std::collections::{BTreeMap, BTreeSet};
 
-use cudalane::{View, ViewMut};
+use cudalane::{Buffer, View, ViewMut};
 use testkit::{Context, Outcome, Rng, gaussian};
 
 use super::super::kernels::arrays;
 use super::*;
+use crate::float::ElementType;
 use crate::jit::Family;
 use crate::plan::check::{Expected, gpu};
-use crate::{Attention, AttentionExtras};
+use crate::{Attention, AttentionExtras, Float, bf16, f16};
 
 fn problem([batch, heads, queries, keys, dimension]: [usize; 5]) -> Problem {
     let options = Attention::new(batch, heads, queries, keys, dimension);
@@ -18,14 +19,23 @@ fn checked(attention: &Attention) -> Result<Option<Problem>> {
     Problem::check(attention, ElementType::F32, [usize::MAX; 4], Default::default())
 }
 
-fn run_plan<'a>(
+fn run_plan<'a, T: Float>(
     plan: Plan,
-    on: (&Stream, &Target, &Problem),
-    inputs: [View<'a, f32>; 3],
-    out: ViewMut<'a, f32>,
+    (stream, target, problem): (&Stream, &Target, &Problem),
+    inputs: [View<'a, T>; 3],
+    extras: AttentionExtras<'a, T>,
+    out: ViewMut<'a, T>,
 ) -> Result<()> {
-    let (inputs, out) = arrays(inputs, AttentionExtras::new(), out)?;
-    plan.run(Call::new(on.0, on.1, on.2, inputs, &out), out)
+    let (inputs, out) = arrays(inputs, extras, out)?;
+    plan.run(Call::new(stream, target, problem, inputs, &out), out)
+}
+
+/// Of each allowed variant's splits, the one with the most. The 16-bit tensor-core kernels have
+/// their own test.
+fn variants(problem: &Problem, target: &Target) -> impl Iterator<Item = Plan> + use<> {
+    let allowed = candidates(problem, target).filter(|one| target.allows(one.unit().family));
+    let allowed = allowed.filter(|plan| !matches!(plan, Plan::Half(_)));
+    allowed.map(|plan| (variant(plan), plan)).collect::<BTreeMap<_, _>>().into_values()
 }
 
 fn splits(plan: Plan) -> usize {
@@ -40,16 +50,20 @@ fn variant(plan: Plan) -> (&'static str, bool) {
     (&plan.unit().id, splits(plan) > 1)
 }
 
-/// The variants that `target` allows, other than those `reached`.
-fn missed(target: &Target, reached: &BTreeSet<(&str, bool)>) -> Vec<(&'static str, bool)> {
+/// The variants of `scope` that `target` allows, other than those `reached`.
+fn missed(
+    scope: Scope,
+    target: &Target,
+    reached: &BTreeSet<(&str, bool)>,
+) -> Vec<(&'static str, bool)> {
     let splitting = [SplitK::whole(2), SplitK::new(2, 2, 1)].into_iter().flat_map(|split| {
-        let tiled = tiled::TILES.iter().filter(|tile| tile.element == target.element);
+        let tiled = tiled::TILES.iter().filter(|tile| tile.scope == scope);
+        let ampere = ampere::TILES.iter().filter(|tile| tile.scope == scope);
         let tiled = tiled.map(move |tile| Plan::Tiled(tile, split));
-        tiled.chain(ampere::TILES.iter().map(move |tile| Plan::Ampere(tile, split)))
+        tiled.chain(ampere.map(move |tile| Plan::Ampere(tile, split)))
     });
-    let all = splitting
-        .chain(hopper::TILES.iter().map(Plan::Hopper))
-        .chain([Plan::Direct(target.element)]);
+    let hopper = hopper::TILES.iter().filter(|tile| tile.scope == scope).map(Plan::Hopper);
+    let all = splitting.chain(hopper).chain([Plan::Direct(scope)]);
     let allowed = all.filter(|plan| target.allows(plan.unit().family));
     allowed.map(variant).filter(|variant| !reached.contains(variant)).collect()
 }
@@ -59,7 +73,10 @@ fn the_conformance_shapes_reach_every_variant_on_an_h100() {
     let problems = include!("../../../tests/attention/shapes.rs").map(problem);
     let targets = [Kernels::Portable, Kernels::Ampere, Kernels::Hopper].map(Target::h100);
     let plans = targets.iter().flat_map(|on| problems.iter().map(|problem| choose(problem, on)));
-    assert_eq!(missed(&Target::h100(Kernels::Auto), &plans.map(variant).collect()), []);
+    assert_eq!(
+        missed(Scope::Plain, &Target::h100(Kernels::Auto), &plans.map(variant).collect()),
+        []
+    );
 }
 
 #[test]
@@ -104,7 +121,9 @@ fn mma_sync_sums_a_long_sequence_accurately() -> Outcome {
             matches!(plan, Plan::Ampere(..)) && Family::Ampere.runs_on(target.capability)
         });
         for plan in plans {
-            let run = |out: ViewMut<f32>| run_plan(plan, (&stream, &target, &problem), inputs, out);
+            let run = |out: ViewMut<f32>| {
+                run_plan(plan, (&stream, &target, &problem), inputs, AttentionExtras::new(), out)
+            };
             expected.check(&stream, run).with_context(|| plan.name())?;
         }
     }
@@ -144,18 +163,104 @@ fn every_plan() -> Outcome {
         let problem = checked(&attention)?.context("it is empty")?;
         let inputs = upload(&stream)?;
         let inputs = inputs.each_ref().map(|input| input.view());
-        // Of each unit's splits, the one with the most.
-        let allowed = candidates(&problem, &target).filter(|one| target.allows(one.unit().family));
-        for plan in
-            allowed.map(|plan| (variant(plan), plan)).collect::<BTreeMap<_, _>>().into_values()
-        {
-            let run = |out: ViewMut<f32>| run_plan(plan, (&stream, &target, &problem), inputs, out);
+        for plan in variants(&problem, &target) {
+            let run = |out: ViewMut<f32>| {
+                run_plan(plan, (&stream, &target, &problem), inputs, AttentionExtras::new(), out)
+            };
             expected
                 .check(&stream, run)
                 .with_context(|| format!("{attention:?}, {}", plan.name()))?;
             reached.insert(variant(plan));
         }
     }
-    assert_eq!(missed(&target, &reached), []);
+    assert_eq!(missed(Scope::Plain, &target, &reached), []);
     Ok(())
+}
+
+/// A call with every option, for three batch entries. One array holds Q and each page of K and V.
+struct Serving<T: Float> {
+    input: Buffer<T>,
+    tables: [Buffer<u32>; 3],
+    mask: Buffer<T>,
+}
+
+impl<T: Float> Serving<T> {
+    const PAGES: usize = 20;
+    const PAGE_SIZE: usize = 7;
+
+    /// A length and some pages are out of range. The mask hides a value that is NaN.
+    fn new(stream: &Stream, [queries, keys, channels]: [usize; 3]) -> Result<Self> {
+        let rng = &mut Rng::with_seed(3);
+        let mut values = gaussian(rng, 2 * Self::PAGES * Self::PAGE_SIZE * channels);
+        values[(2 * Self::PAGES - 1) * Self::PAGE_SIZE * channels] = f32::NAN;
+        let mut terms = gaussian(rng, keys);
+        terms.iter_mut().step_by(Self::PAGE_SIZE).for_each(|term| *term = f32::NEG_INFINITY);
+        let upload =
+            |all: Vec<f32>| stream.upload(&all.into_iter().map(T::narrow).collect::<Vec<_>>());
+        let width = keys.div_ceil(Self::PAGE_SIZE);
+        let page = |at| rng.u32(..if at < width { Self::PAGES as u32 + 2 } else { 9 });
+        let table: Vec<_> = (0..3 * width).map(page).collect();
+        let (lengths, offsets) =
+            ([u32::MAX, 9, keys as u32 / 2], [0, queries, queries, queries + 2]);
+        let offsets = offsets.map(|offset| offset as u32);
+        let tables = [stream.upload(&lengths)?, stream.upload(&offsets)?, stream.upload(&table)?];
+        Ok(Self { input: upload(values)?, tables, mask: upload(terms)? })
+    }
+
+    fn attention([queries, keys, channels]: [usize; 3]) -> Attention {
+        let strides = [2 * Self::PAGE_SIZE * channels, 0, channels];
+        let attention = Attention::new(3, 2, queries, keys, channels).key_heads(1).scale(0.02);
+        let attention = attention.value_dimension(channels - 8).window(keys - 11).softcap(1.5);
+        let attention = attention.packed_queries(queries + 2).mask_strides([0, 0, 0, 1]);
+        attention.pages(Self::PAGES, Self::PAGE_SIZE).k_strides(strides).v_strides(strides)
+    }
+
+    fn inputs(&self, channels: usize) -> Result<[View<'_, T>; 3]> {
+        let values = self.input.slice(Self::PAGE_SIZE * channels..)?;
+        Ok([self.input.view(), self.input.view(), values])
+    }
+
+    fn extras(&self) -> AttentionExtras<'_, T> {
+        let [lengths, offsets, table] = &self.tables;
+        let extras = AttentionExtras::new().key_lengths(lengths).query_offsets(offsets);
+        extras.block_table(table).additive_mask(&self.mask)
+    }
+}
+
+fn every_plan_with_options_in<T: Float>(widths: &[usize]) -> Outcome {
+    let ((stream, target), mut reached) = (gpu(8)?, BTreeSet::new());
+    let target = Target { element: T::ELEMENT_TYPE, ..target };
+    let shapes = widths.iter().map(|&channels| [9, 150, channels]);
+    for shape @ [queries, _, channels] in shapes.chain([[3, 30, 21]]) {
+        let (attention, data) =
+            (Serving::<T>::attention(shape), Serving::<T>::new(&stream, shape)?);
+        let expected = Expected::new(2 * (queries + 2) * (channels - 8), |cpu, out| {
+            let data = Serving::new(cpu, shape)?;
+            let [q, k, v] = data.inputs(channels)?;
+            attention.run_with(cpu, q, k, v, data.extras(), out)
+        })?;
+        let mut totals = stream.zeros(2 * (queries + 2))?;
+        let lengths = data.extras().log_sum_exp(&mut totals).lengths();
+        let problem = Problem::check(&attention, target.element, [usize::MAX; 4], lengths)?;
+        let problem = problem.context("it is empty")?;
+        for plan in variants(&problem, &target) {
+            let run = |out: ViewMut<T>| {
+                let (on, extras) =
+                    ((&stream, &target, &problem), data.extras().log_sum_exp(&mut totals));
+                run_plan(plan, on, data.inputs(channels)?, extras, out)
+            };
+            expected.check(&stream, run).with_context(|| format!("{shape:?}, {}", plan.name()))?;
+            reached.insert(variant(plan));
+        }
+    }
+    assert_eq!(missed(Scope::Full(target.element), &target, &reached), []);
+    Ok(())
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn every_plan_with_options() -> Outcome {
+    every_plan_with_options_in::<f32>(&[64, 128, 200])?;
+    every_plan_with_options_in::<bf16>(&[80])?;
+    every_plan_with_options_in::<f16>(&[80])
 }
