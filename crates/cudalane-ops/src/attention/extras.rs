@@ -5,7 +5,8 @@ use cudalane::{View, ViewMut};
 use super::problem::ExtraLengths;
 use crate::Float;
 
-/// The arrays beside Q, K, V and the output, for [`Attention::run_with`](crate::Attention::run_with).
+/// The arrays beside Q, K, V and the output, for
+/// [`Attention::run_with`](crate::Attention::run_with).
 ///
 /// Each is optional, and they combine. They are read on the device when the operation runs, so a
 /// captured graph follows their contents. The host cannot check those: each method says what bad
@@ -62,10 +63,12 @@ impl<'a, T: Float> AttentionExtras<'a, T> {
         self
     }
 
-    /// Puts key `j` of batch entry `b` on [page](crate::Attention::pages) `table[b][j / page_size]`,
-    /// at position `j % page_size`. The table is exactly `[batch, keys.div_ceil(page_size)]`.
+    /// Puts key `j` of batch entry `b` on [page](crate::Attention::pages) `table[b][j /
+    /// page_size]`, at position `j % page_size`. The table is exactly `[batch,
+    /// keys.div_ceil(page_size)]`.
     ///
-    /// A page past the last counts as the last. Words for keys that no query sees may hold anything.
+    /// A page past the last counts as the last. Words for keys that no query sees may hold
+    /// anything.
     #[doc(alias = "page_table", alias = "PagedAttention")]
     pub fn block_table(mut self, table: impl Into<View<'a, u32>>) -> Self {
         self.block_table = Some(table.into());
@@ -81,15 +84,16 @@ impl<'a, T: Float> AttentionExtras<'a, T> {
     }
 
     /// Adds `mask` to the scores, after the scale and the soft cap. Minus infinity hides the key.
-    /// It is laid out as a [`boolean_mask`](Self::boolean_mask) is, and a call takes only one of them.
+    /// It is laid out as a [`boolean_mask`](Self::boolean_mask) is, and a call takes only one of
+    /// them.
     #[doc(alias = "attn_mask", alias = "attn_bias", alias = "ALiBi")]
     pub fn additive_mask(mut self, mask: impl Into<View<'a, T>>) -> Self {
         self.additive_mask = Some(mask.into());
         self
     }
 
-    /// Also writes each query's `ln Σ exp(score)`, or minus infinity if it sees no key. The array is
-    /// a dense `[batch, heads, queries]`, or `[heads, total]` for packed queries.
+    /// Also writes each query's `ln Σ exp(score)`, or minus infinity if it sees no key. The array
+    /// is a dense `[batch, heads, queries]`, or `[heads, total]` for packed queries.
     #[doc(alias = "LSE", alias = "softmax_lse", alias = "logsumexp")]
     pub fn log_sum_exp(mut self, log_sum_exp: impl Into<ViewMut<'a, f32>>) -> Self {
         self.log_sum_exp = Some(log_sum_exp.into());

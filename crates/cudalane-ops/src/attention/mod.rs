@@ -97,7 +97,8 @@ impl Attention {
         Self { key_heads, ..self }
     }
 
-    /// Gives V and the output `value_dimension` channels, at most 256, instead of Q's and K's number.
+    /// Gives V and the output `value_dimension` channels, at most 256, instead of Q's and K's
+    /// number.
     #[doc(alias = "head_dim_v", alias = "v_head_dim", alias = "MLA")]
     pub fn value_dimension(self, value_dimension: usize) -> Self {
         Self { value_dimension, ..self }
@@ -109,8 +110,8 @@ impl Attention {
         Self { scale: Some(scale), ..self }
     }
 
-    /// Replaces each scaled score by `cap · tanh(score / cap)`, before any mask. `cap` is finite and
-    /// above zero.
+    /// Replaces each scaled score by `cap · tanh(score / cap)`, before any mask. `cap` is finite
+    /// and above zero.
     #[doc(alias = "attn_logit_softcapping", alias = "logits_soft_cap")]
     pub fn softcap(self, cap: f32) -> Self {
         Self { softcap: Some(cap), ..self }
@@ -123,15 +124,16 @@ impl Attention {
         Self { causal, ..self }
     }
 
-    /// Lets a query see only the key at its own position and the `keys - 1` before it. Positions are
-    /// those of the [`causal`](Self::causal) mask, which this implies. `keys` is at least 1.
+    /// Lets a query see only the key at its own position and the `keys - 1` before it. Positions
+    /// are those of the [`causal`](Self::causal) mask, which this implies. `keys` is at least 1.
     #[doc(alias = "sliding_window", alias = "window_size", alias = "local attention")]
     pub fn window(self, keys: usize) -> Self {
         Self { window: Some(keys), ..self }
     }
 
-    /// Makes Q and the output `[total, heads, dimension]`, with the batch entries' queries one after
-    /// another. [`query_offsets`](AttentionExtras::query_offsets) says where each entry's lie, and
+    /// Makes Q and the output `[total, heads, dimension]`, with the batch entries' queries one
+    /// after another. [`query_offsets`](AttentionExtras::query_offsets) says where each entry's
+    /// lie, and
     /// `queries` is the most that one has. The batch strides of both arrays are not used.
     #[doc(alias = "varlen", alias = "total_q", alias = "THD")]
     pub fn packed_queries(self, total: usize) -> Self {
@@ -173,8 +175,8 @@ impl Attention {
 
     /// Sets the distances, in elements, between the batch entries, heads, queries and keys of a
     /// [boolean](AttentionExtras::boolean_mask) or [additive](AttentionExtras::additive_mask) mask.
-    /// The default is a dense array, and a stride of zero broadcasts: `[keys, 0, 0, 1]` is a padding
-    /// mask of `[batch, keys]`. Packed queries count from the first of their entry.
+    /// The default is a dense array, and a stride of zero broadcasts: `[keys, 0, 0, 1]` is a
+    /// padding mask of `[batch, keys]`. Packed queries count from the first of their entry.
     pub fn mask_strides(self, strides: [usize; 4]) -> Self {
         Self { mask_strides: Some(strides), ..self }
     }
@@ -188,8 +190,8 @@ impl Attention {
     ///
     /// # Errors
     /// [`InvalidInput`](cudalane::ErrorKind::InvalidInput) if an array is too short for its shape
-    /// and strides, the heads do not group, the scale, the soft cap or the window is out of range, or
-    /// the output's rows overlap; or if a dimension is above 256, or `keys` or
+    /// and strides, the heads do not group, the scale, the soft cap or the window is out of range,
+    /// or the output's rows overlap; or if a dimension is above 256, or `keys` or
     /// `queries * heads / key_heads` is above 2³⁰.
     /// [`Overflow`](cudalane::ErrorKind::Overflow) if an array does not fit in the address space.
     pub fn run<'a, T: Float>(

@@ -11,8 +11,8 @@ use crate::number::Number;
 use crate::placement::{Layout, Placement};
 use crate::reference;
 
-/// A NaN that no arithmetic produces. It fills the output, the gaps in every array, and the parts of
-/// K and V that are past a length or on no one's page.
+/// A NaN that no arithmetic produces. It fills the output, the gaps in every array, and the parts
+/// of K and V that are past a length or on no one's page.
 pub const POISON: f32 = f32::from_bits(0x7fde_adad);
 /// The bound on the relative error in f32 where scores are of ordinary size.
 pub const TOLERANCE: f64 = 1e-6;

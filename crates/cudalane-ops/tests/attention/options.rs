@@ -125,7 +125,8 @@ pub fn serving<T: Number>(target: &Target) -> Outcome {
     Ok(())
 }
 
-/// Each way to hide a key, where other queries of the same tile see it. Just those lose their result.
+/// Each way to hide a key, where other queries of the same tile see it. Just those lose their
+/// result.
 pub fn hidden_keys_cannot_reach_the_result<T: Number>(target: &Target) -> Outcome {
     let rng = &mut Rng::with_seed(23);
     let ways: [Choose; 4] = [
@@ -140,7 +141,8 @@ pub fn hidden_keys_cannot_reach_the_result<T: Number>(target: &Target) -> Outcom
         }) {
             let mut case = Case::new(shape, group, false, rng);
             hide(&mut case, rng);
-            // In the first head the last key, and in the last head one that leaves the first window.
+            // In the first head the last key, and in the last head one that leaves the first
+            // window.
             let leaving = (case.keys - case.queries + 1).saturating_sub(case.keys / 3)
                 - usize::from(case.queries == 1);
             let last_head = (case.batch * case.key_heads - 1) * case.keys;
@@ -155,7 +157,8 @@ pub fn hidden_keys_cannot_reach_the_result<T: Number>(target: &Target) -> Outcom
     Ok(())
 }
 
-/// Models hide keys with the type's lowest number too. A row that has nothing else weighs them alike.
+/// Models hide keys with the type's lowest number too. A row that has nothing else weighs them
+/// alike.
 pub fn finite_masks_and_caps_of_any_size<T: Number>(target: &Target) -> Outcome {
     let rng = &mut Rng::with_seed(24);
     for (shape, group) in SHAPES {
@@ -185,7 +188,8 @@ pub fn finite_masks_and_caps_of_any_size<T: Number>(target: &Target) -> Outcome 
     Ok(())
 }
 
-/// With no channels in Q and K every score is zero, and with none in V there is still a log-sum-exp.
+/// With no channels in Q and K every score is zero, and with none in V there is still a
+/// log-sum-exp.
 pub fn empty_axes<T: Number>(target: &Target) -> Outcome {
     let rng = &mut Rng::with_seed(25);
     for ([batch, heads, queries, keys, channels], group) in SHAPES {

@@ -31,8 +31,8 @@ pub struct Placement {
 }
 
 impl Placement {
-    /// The buffer holds `stored` batch entries or pages, and positions. `find` gives those two for a
-    /// batch entry and a position of the dense array, if it is stored.
+    /// The buffer holds `stored` batch entries or pages, and positions. `find` gives those two for
+    /// a batch entry and a position of the dense array, if it is stored.
     pub fn new(
         [batch, heads, positions, dimension]: [usize; 4],
         stored: [usize; 2],
@@ -71,7 +71,8 @@ impl Placement {
         buffer
     }
 
-    /// The dense array, with zeros for rows that are not stored. `None` if the rest is not `poison`.
+    /// The dense array, with zeros for rows that are not stored. `None` if the rest is not
+    /// `poison`.
     pub fn gather(&self, mut buffer: Vec<f32>, poison: f32) -> Option<Vec<f32>> {
         let mut dense = vec![0.0; self.rows.len() * self.dimension];
         for (place, row) in self.rows.iter().zip(dense.chunks_mut(self.dimension.max(1))) {

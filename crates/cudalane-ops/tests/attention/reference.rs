@@ -18,8 +18,8 @@ pub fn plain_f32(case: &Case) -> Vec<f32> {
     attend(case, |x| f64::from(x as f32), |x| x).out.into_iter().map(|x| x as f32).collect()
 }
 
-/// With the weights and the results rounded to `T`, as in PyTorch's fused kernels, and nothing else.
-/// Its error is the yardstick for the 16-bit types.
+/// With the weights and the results rounded to `T`, as in PyTorch's fused kernels, and nothing
+/// else. Its error is the yardstick for the 16-bit types.
 pub fn tensor_cores<T: Number>(case: &Case) -> Vec<f32> {
     let out = attend(case, |x| x, |weight| T::round(weight as f32).into()).out;
     out.into_iter().map(|x| T::round(x as f32)).collect()

@@ -39,8 +39,8 @@ fn draw(rng: &mut Rng) -> Option<Vec<usize>> {
         .then(|| vec![heads, group, queries, keys, dimension, causal.into()])
 }
 
-/// In place of some problems that are too large come paged ones, for the kernels with options, and a
-/// few queries against a KV cache that is longer than the noise.
+/// In place of some problems that are too large come paged ones, for the kernels with options, and
+/// a few queries against a KV cache that is longer than the noise.
 fn draw_f32(rng: &mut Rng) -> Option<Vec<usize>> {
     if let Some(numbers) = draw(rng) {
         return Some(numbers);

@@ -130,8 +130,8 @@ impl<'a, T: Float> Block<'a, T> {
         partial
     }
 
-    /// Turns a row's products with `tile` into weights, and brings `partial`'s softmax and the scale
-    /// of its sums up to date.
+    /// Turns a row's products with `tile` into weights, and brings `partial`'s softmax and the
+    /// scale of its sums up to date.
     #[inline(always)]
     fn weigh(&self, partial: &mut Partial, at: usize, tile: Range<usize>, weights: &mut [f32]) {
         let visible = self.head.visible(self.rows.start + at);
@@ -145,8 +145,8 @@ impl<'a, T: Float> Block<'a, T> {
         partial.softmax[at].weigh(seen, self.weight_factor(at), sums);
     }
 
-    /// Applies the soft cap and the mask array to a row's products with the keys from `first_key`. A
-    /// hidden one is replaced by minus infinity, so that not even a NaN in K comes through.
+    /// Applies the soft cap and the mask array to a row's products with the keys from `first_key`.
+    /// A hidden one is replaced by minus infinity, so that not even a NaN in K comes through.
     fn adjust(&self, at: usize, first_key: usize, products: &mut [f32]) {
         let problem = self.head.problem;
         if problem.rescores() {

@@ -90,8 +90,8 @@ fn offset(strides: Strides, index: [usize; 3]) -> usize {
     strides[0] * index[0] + strides[1] * index[1] + strides[2] * index[2]
 }
 
-/// Where an entry's queries lie among `total`. Each offset is held between two that a bisection meets
-/// before it, which changes no valid one, and keeps any two entries from overlapping.
+/// Where an entry's queries lie among `total`. Each offset is held between two that a bisection
+/// meets before it, which changes no valid one, and keeps any two entries from overlapping.
 fn packed_span(offsets: &[u32], total: usize, entry: usize) -> Range<usize> {
     let (mut low, mut high) = (0, offsets.len() - 1);
     let start = total.min(offsets[low] as usize);

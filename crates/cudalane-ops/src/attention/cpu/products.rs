@@ -62,8 +62,8 @@ impl<'a, T: Float> Tile<'a, T> {
         }
     }
 
-    /// Sets `sums` to `weights · tile`. Both are dense. A key whose weight is zero adds nothing, even
-    /// if it is not finite.
+    /// Sets `sums` to `weights · tile`. Both are dense. A key whose weight is zero adds nothing,
+    /// even if it is not finite.
     #[inline(always)]
     pub fn sum(&mut self, weights: &[f32], sums: &mut [f32]) {
         let (rows, keys, channels) = (self.rows, self.offsets.len(), self.channels);

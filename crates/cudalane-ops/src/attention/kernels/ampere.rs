@@ -29,7 +29,8 @@ pub struct Tile {
     shared_bytes: usize,
 }
 
-/// By rising width in each scope. Every width has one that needs no more than 99 KiB of shared memory.
+/// By rising width in each scope. Every width has one that needs no more than 99 KiB of shared
+/// memory.
 pub static TILES: LazyLock<[Tile; 11]> = LazyLock::new(|| {
     [
         Tile::new(Scope::Plain, 32, 1, 64, 4),
@@ -55,7 +56,8 @@ impl Tile {
         resident: usize,
     ) -> Self {
         let block_rows = WARPS * m_tiles * MMA_M;
-        // Padded rows of Q, K and V, a scale for each channel of V, a word for each warp, and the head.
+        // Padded rows of Q, K and V, a scale for each channel of V, a word for each warp, and the
+        // head.
         let rows = (block_rows + 2 * tile_keys) * (channels * 4 + 16);
         let shared_bytes = (rows + channels * 4 + WARPS * 4 + HEAD_BYTES).next_multiple_of(16);
         let files = files![
@@ -145,7 +147,8 @@ impl Tile {
             let arguments =
                 (argument, q, k, v, out.values, partials, splits, section_heads, implicit);
             // SAFETY: the arguments match ampere.cu, which first waits for the previous kernel, and
-            // stays within the arrays that `Problem` checked and the workspaces sized for this split.
+            // stays within the arrays that `Problem` checked and the workspaces sized for this
+            // split.
             unsafe { stream.launch(&kernel, grid, arguments) }
         })
     }
