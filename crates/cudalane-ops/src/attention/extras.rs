@@ -63,9 +63,9 @@ impl<'a, T: Float> AttentionExtras<'a, T> {
         self
     }
 
-    /// Puts key `j` of batch entry `b` on [page](crate::Attention::pages) `table[b][j /
-    /// page_size]`, at position `j % page_size`. The table is exactly `[batch,
-    /// keys.div_ceil(page_size)]`.
+    /// Puts key `j` of batch entry `b` at position `j % page_size` of the
+    /// [page](crate::Attention::pages) that `table[b][j / page_size]` names. The table is exactly
+    /// `[batch, keys.div_ceil(page_size)]`.
     ///
     /// A page past the last counts as the last. Words for keys that no query sees may hold
     /// anything.

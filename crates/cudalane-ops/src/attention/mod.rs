@@ -133,8 +133,7 @@ impl Attention {
 
     /// Makes Q and the output `[total, heads, dimension]`, with the batch entries' queries one
     /// after another. [`query_offsets`](AttentionExtras::query_offsets) says where each entry's
-    /// lie, and
-    /// `queries` is the most that one has. The batch strides of both arrays are not used.
+    /// lie, and `queries` is the most that one has. The batch strides of both arrays are not used.
     #[doc(alias = "varlen", alias = "total_q", alias = "THD")]
     pub fn packed_queries(self, total: usize) -> Self {
         Self { packed_queries: Some(total), ..self }

@@ -81,11 +81,10 @@ impl<'a, T: Float> Tile<'a, T> {
         for run in runs(keys) {
             let dense = self.gather(run.clone());
             for (weights, sums) in weights.chunks(keys).zip(sums.chunks_mut(channels)) {
-                let (weights, (held, rest)) = (&weights[run.clone()], sums.as_chunks_mut());
+                let weights = &weights[run.clone()];
+                let (held, rest) = sums.as_chunks_mut::<HELD_CHANNELS>();
                 for (at, sums) in held.iter_mut().enumerate() {
-                    let mut registers: [f32; HELD_CHANNELS] = *sums;
-                    add(&mut registers, weights, &dense[at * HELD_CHANNELS..], channels);
-                    *sums = registers;
+                    add(sums, weights, &dense[at * HELD_CHANNELS..], channels);
                 }
                 if !rest.is_empty() {
                     add(rest, weights, &dense[held.len() * HELD_CHANNELS..], channels);
@@ -152,13 +151,16 @@ fn dots_in_avx2(query: &[[f32; LANES]], keys: &[[f32; LANES]], products: &mut [f
     }
 }
 
-/// Adds to `sums` the weighted rows of `values`, which are `stride` apart.
+/// Adds to `sums` the weighted rows of `values`, which are `stride` apart. Summing them apart first
+/// keeps the rounding error small.
 #[inline(always)]
 fn add(sums: &mut [f32], weights: &[f32], values: &[f32], stride: usize) {
+    let part = &mut [0.0; HELD_CHANNELS][..sums.len()];
     for (at, &weight) in weights.iter().enumerate() {
         if weight != 0.0 {
             let value = &values[at * stride..][..sums.len()];
-            sums.iter_mut().zip(value).for_each(|(sum, value)| *sum += weight * value);
+            part.iter_mut().zip(value).for_each(|(sum, value)| *sum += weight * value);
         }
     }
+    sums.iter_mut().zip(part).for_each(|(sum, part)| *sum += *part);
 }
