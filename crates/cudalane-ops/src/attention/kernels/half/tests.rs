@@ -2,9 +2,9 @@
 
 use std::collections::BTreeSet;
 
-use cudalane::{Buffer, Stream, ViewMut};
+use cudalane::{Buffer, Grid, Stream, ViewMut};
 use half::{bf16, f16};
-use testkit::{Context, Outcome, Rng, ensure, gaussian};
+use testkit::{Context, Outcome, Rng, anyhow, ensure, gaussian};
 
 use super::super::arrays;
 use super::*;
@@ -95,14 +95,20 @@ impl Case {
         }
     }
 
+    fn run<T: Float>(&self, stream: &Stream, data: &Data<T>, out: ViewMut<T>) -> Result<()> {
+        let [q, k, v] = &data.qkv;
+        self.attention().run_with(stream, q, k, v, self.extras(data), out)
+    }
+
+    fn expected<T: Float>(&self) -> anyhow::Result<Expected<T>> {
+        let length = self.rows() * self.dimensions[1];
+        Expected::new(length, |cpu, out| self.run(cpu, &self.upload(cpu)?, out))
+    }
+
     /// Runs each way of launching each kernel that serves the case, and notes its unit.
     fn check<T: Float>(&self, stream: &Stream, target: Target, reached: &mut Reached) -> Outcome {
         let (attention, element) = (self.attention(), T::ELEMENT_TYPE);
-        let expected = Expected::new(self.rows() * self.dimensions[1], |cpu, out| {
-            let data = self.upload::<T>(cpu)?;
-            let [q, k, v] = &data.qkv;
-            attention.run_with(cpu, q, k, v, self.extras(&data), out)
-        })?;
+        let expected = self.expected::<T>()?;
         let (data, target) = (self.upload::<T>(stream)?, Target { element, ..target });
         let lengths = self.extras(&data).lengths();
         let problem = Problem::check(&attention, element, [usize::MAX; 4], lengths)?;
@@ -180,4 +186,36 @@ fn every_kernel_fits_the_shared_memory_of_its_smallest_gpu() {
         });
         assert!(bytes.max().is_some_and(|bytes| bytes <= 99 << 10), "{attention:?}");
     }
+}
+
+/// The decode kernel starts while the kernel that writes its tables is still running.
+#[test]
+#[ignore = "needs a GPU"]
+fn decode_takes_the_tables_that_the_previous_kernel_leaves() -> Outcome {
+    const LATE_COPY: &str = r#"
+extern "C" __global__ void late_copy(const unsigned* from, unsigned* to) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+  for (const long long start = clock64(); clock64() - start < 10000000;) {}
+  to[threadIdx.x] = from[threadIdx.x];
+}"#;
+    let (stream, _) = gpu(1)?;
+    let late_copy = stream.device().compile(LATE_COPY)?.kernel("late_copy")?;
+    let case = Case { queries: 2, keys: 300, dimensions: [64; 2], ..Case::default() };
+    let case = Case { causal: true, page_size: Some(16), ..case };
+    let (expected, mut data) = (case.expected::<bf16>()?, case.upload::<bf16>(&stream)?);
+    // The first call loads the kernel, which waits for the device.
+    expected.check(&stream, |out| case.run(&stream, &data, out))?;
+    for which in 0..data.tables.len() {
+        let stale = stream.zeros(data.tables[which].len())?;
+        let right = std::mem::replace(&mut data.tables[which], stale);
+        expected.check(&stream, |out| {
+            let (grid, table) = (Grid::new(1, right.len()), &mut data.tables[which]);
+            // SAFETY: each thread copies one word, and both buffers have a word for each.
+            unsafe { stream.launch(&late_copy, grid, (&right, table))? };
+            case.run(&stream, &data, out)
+        })?;
+    }
+    Ok(())
 }
