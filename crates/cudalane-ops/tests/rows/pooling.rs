@@ -70,7 +70,7 @@ pub fn seeded_shapes<T: Float>(stream: &Stream) -> Outcome {
     let mut rng = Rng::with_seed(11);
     for index in 0..160 {
         let channels = [0, 1, 3, 8, 16, 40][rng.usize(..11).div_ceil(2)];
-        let shape = [rng.usize(1..3), channels, rng.usize(1..24), rng.usize(1..24)];
+        let shape = [rng.usize(1..7), channels, rng.usize(1..24), rng.usize(1..24)];
         let (averages, is_global) = (rng.bool(), index % 4 == 0);
         let longest = if index % 4 == 1 { 12 } else { 3 };
         let window = [2, 3].map(|axis| rng.usize(1..=longest).min(shape[axis] + 1));

@@ -24,7 +24,8 @@ fn pool<T: Float>(
 ) {
     let Problem { channels, y, x, .. } = *problem;
     let (pitch, height) = (x.input as usize * channels, y.output as usize);
-    let lines = output[..problem.pixels() * channels].par_chunks_mut(x.output as usize * channels);
+    let lines = output[..problem.images * problem.pixels() * channels]
+        .par_chunks_mut(x.output as usize * channels);
     host::for_each(lines, pitch, |merged, line, out| {
         let (image, ys) = (line / height, y.clip(line % height));
         merged.clear();

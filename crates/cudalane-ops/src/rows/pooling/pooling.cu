@@ -1,6 +1,6 @@
 // Max and average pooling of [images, height, width, channels]. NCHW has one channel an image.
 //
-// blockDim.x lanes of a warp share one chunk of the output. Each takes squares of SIDE x SIDE taps
+// blockDim.x lanes of a warp share one item. Each takes squares of SIDE x SIDE taps
 // of its window, so that a small window is one batch of loads by one thread.
 
 #include "chunk.cuh"
@@ -10,7 +10,9 @@
 
 using Piece = Chunk<ELEMENT, WIDTH>;
 
-constexpr int SIDE = 3;
+constexpr int SIDE = 3, TAPS = SIDE * SIDE;
+// A single element does not repay the arithmetic of its window, so several images share that.
+constexpr int IMAGES = WIDTH == 1 ? 4 : 1;
 
 struct Axis {
   u32 input, output, window, stride, padding;
@@ -22,10 +24,10 @@ struct Axis {
   }
 };
 
-// Channels and outputs are in chunks.
 struct Problem {
-  u64 outputs;
-  // Of the output.
+  // An item is one chunk of the output, in each of a group of IMAGES images.
+  u64 items, images;
+  // Of the output. Channels are in chunks.
   Divisor channels, columns, lines;
   Axis y, x;
   // How many of a window's lanes lie side by side. It is a power of two.
@@ -43,42 +45,48 @@ struct Maximum {
   }
 };
 
-extern "C" __global__ void __launch_bounds__(256)
+extern "C" __global__ void __launch_bounds__(256, 3)
     pool(const Piece* input, Piece* out, const Problem problem) {
   allow_next_kernel();
   const Team team{};
-  const u64 item = min(team.row, problem.outputs - 1);
   const u64 channels = problem.channels.value, pitch = problem.x.input * channels;
-  i64 image = item;
-  const u64 channel = problem.channels.take(image);
-  const uint2 xs = problem.x.clip(problem.columns.take(image));
-  const uint2 ys = problem.y.clip(problem.lines.take(image));
-  input += (image * problem.y.input + ys.x) * pitch + xs.x * channels + channel;
-  const u32 shift = __ffs(problem.across) - 1;
+  i64 group = min(team.row, problem.items - 1);
+  const u64 channel = problem.channels.take(group);
+  const u32 column = problem.columns.take(group), line = problem.lines.take(group);
+  const uint2 xs = problem.x.clip(column), ys = problem.y.clip(line);
+  const u64 first = group * IMAGES;
+  const u32 images = min(problem.images - first, u64(IMAGES)), shift = __ffs(problem.across) - 1;
+  input += (first * problem.y.input + ys.x) * pitch + xs.x * channels + channel;
 
   wait_for_previous_kernel();
-  SUMMARY summaries[WIDTH];
+  SUMMARY summaries[IMAGES * WIDTH];
 #pragma unroll
-  for (int i = 0; i < WIDTH; ++i) summaries[i] = SUMMARY::none();
+  for (int i = 0; i < IMAGES * WIDTH; ++i) summaries[i] = SUMMARY::none();
 #pragma unroll 1
   for (u32 y = (team.rank >> shift) * SIDE; y < ys.y; y += (team.size >> shift) * SIDE) {
 #pragma unroll 1
     for (u32 x = (team.rank & (problem.across - 1)) * SIDE; x < xs.y; x += problem.across * SIDE) {
-      const Piece* corner = input + y * pitch + x * channels;
-      Piece taps[SIDE * SIDE];
+      Piece taps[IMAGES][TAPS];
 #pragma unroll
-      for (int tap = 0; tap < SIDE * SIDE; ++tap) {
-        const int down = tap / SIDE, along = tap % SIDE;
-        taps[tap] = Piece::filled(SUMMARY::none().value);
-        if (y + down < ys.y && x + along < xs.y) {
-          taps[tap] = corner[down * pitch + along * channels];
+      for (int image = 0; image < IMAGES; ++image) {
+        // Past the last image, that one serves again.
+        const u64 top = u64(min(u32(image), images - 1)) * problem.y.input + y;
+        const Piece* corner = input + top * pitch + x * channels;
+#pragma unroll
+        for (int tap = 0; tap < TAPS; ++tap) {
+          const int down = tap / SIDE, along = tap % SIDE;
+          taps[image][tap] = Piece::filled(SUMMARY::none().value);
+          if (y + down < ys.y && x + along < xs.y) {
+            taps[image][tap] = corner[down * pitch + along * channels];
+          }
         }
       }
 #pragma unroll
-      for (int i = 0; i < WIDTH; ++i) {
-        SUMMARY square{taps[0][i]};
+      for (int i = 0; i < IMAGES * WIDTH; ++i) {
+        const Piece* own = taps[i / WIDTH];
+        SUMMARY square{own[0][i % WIDTH]};
 #pragma unroll
-        for (int tap = 1; tap < SIDE * SIDE; ++tap) square = square.with({taps[tap][i]});
+        for (int tap = 1; tap < TAPS; ++tap) square = square.with({own[tap][i % WIDTH]});
         summaries[i] = summaries[i].with(square);
       }
     }
@@ -86,11 +94,17 @@ extern "C" __global__ void __launch_bounds__(256)
 
   if (team.size > 1) {
 #pragma unroll
-    for (int i = 0; i < WIDTH; ++i) summaries[i] = merge_lanes(summaries[i], team.size);
+    for (int i = 0; i < IMAGES * WIDTH; ++i) summaries[i] = merge_lanes(summaries[i], team.size);
   }
-  if (team.rank != 0 || team.row != item) return;
+  if (team.rank != 0 || team.row >= problem.items) return;
   const float count = problem.counts_padding ? float(problem.y.window) * float(problem.x.window)
                                              : float(ys.y) * float(xs.y);
   const float divisor = IS_SAME<SUMMARY, Sum> ? count : 1.0f;
-  out[item] = Piece::of([&](int i) { return summaries[i].value / divisor; });
+  const u64 out_pitch = problem.x.output * channels;
+  out += (first * problem.y.output + line) * out_pitch + column * channels + channel;
+#pragma unroll
+  for (int image = 0; image < IMAGES; ++image, out += problem.y.output * out_pitch) {
+    if (image >= images) break;
+    *out = Piece::of([&](int i) { return summaries[image * WIDTH + i].value / divisor; });
+  }
 }

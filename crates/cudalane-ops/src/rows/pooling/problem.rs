@@ -102,8 +102,8 @@ impl Problem {
         Ok((!shape.contains(&0)).then_some(problem))
     }
 
-    /// The pixels of the output.
+    /// The pixels of one image of the output.
     pub fn pixels(&self) -> usize {
-        self.images * self.y.output as usize * self.x.output as usize
+        self.y.output as usize * self.x.output as usize
     }
 }
