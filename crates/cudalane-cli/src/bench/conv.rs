@@ -1,9 +1,7 @@
 //! Convolution + batch norm + ReLU beside PyTorch, which runs cuDNN in the faster of its layouts.
 
-use std::fmt;
-
 use anyhow::Result;
-use cudalane_ops::{BatchNorm, Conv, ConvWeights, Kernels};
+use cudalane_ops::{BatchNorm, Conv, ConvWeights, Float, Kernels, bf16, f16};
 use fastrand::Rng;
 use rayon::prelude::*;
 
@@ -17,6 +15,8 @@ const STRETCHES: usize = 64;
 const STRETCH: usize = 16;
 /// The relative error that is always allowed. Twice the f32 peer's is allowed too.
 const ERROR_LIMIT: f64 = 1e-6;
+/// In 16 bits, the error may be this many times the smallest of the peer's.
+const HALF_ERROR_RATIO: f64 = 1.5;
 const EPSILON: f32 = 1e-5;
 
 /// Layers of ResNet-50: input and output channels, the sides of the image and filter, and stride.
@@ -81,37 +81,63 @@ impl Case {
         let (Self { stride, dilation, .. }, [down, across]) = (self, self.padding());
         format!("{input} {filters} s{stride} p{down},{across} d{dilation} g{}", self.groups())
     }
-}
 
-impl fmt::Display for Case {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        let layout = if self.channels_last { " nhwc" } else { "" };
+    /// Those of the f32 suites name their layout only if it is NHWC.
+    fn name<T: Float>(&self) -> String {
+        let layout = match (self.channels_last, size_of::<T>() == size_of::<f32>()) {
+            (true, _) => " nhwc",
+            (false, true) => "",
+            (false, false) => " nchw",
+        };
         let family = match self.kernels {
             Kernels::Portable => " portable",
             Kernels::Ampere => " ampere",
             _ => "",
         };
-        write!(f, "{}{layout}{family}", self.sizes())
+        format!("{}{layout}{family}", self.sizes())
     }
 }
 
 pub fn run(bench: &mut Bench) -> Result<()> {
+    compare::<f32>(bench, in_both_layouts(reference_cases(bench)), &[])
+}
+
+pub fn run_bf16(bench: &mut Bench) -> Result<()> {
+    compare_half::<bf16>(bench, reference_cases(bench))
+}
+
+pub fn run_f16(bench: &mut Bench) -> Result<()> {
+    compare_half::<f16>(bench, reference_cases(bench))
+}
+
+pub fn run_shapes(bench: &mut Bench) -> Result<()> {
+    compare::<f32>(bench, odd_cases(bench, 80), &["--precision", "f32"])
+}
+
+pub fn run_bf16_shapes(bench: &mut Bench) -> Result<()> {
+    compare_half::<bf16>(bench, odd_cases(bench, 24))
+}
+
+fn in_both_layouts(cases: Vec<Case>) -> Vec<Case> {
+    let last = cases.iter().map(|&case| Case { channels_last: true, ..case });
+    cases.iter().copied().chain(last).collect()
+}
+
+fn reference_cases(bench: &Bench) -> Vec<Case> {
     let batch = if bench.is_gpu() { 32 } else { 1 };
     let layers = LAYERS.map(|layer| Case::layer(batch, layer));
     let narrow = NARROW_LAYERS.map(|(layer, groups)| Case::layer(batch, layer).grouped(groups));
     let forced = [Kernels::Ampere, Kernels::Portable].into_iter().filter(|_| bench.is_gpu());
     let forced = forced.flat_map(|kernels| layers.map(|case| Case { kernels, ..case }));
-    let mut cases: Vec<_> = layers.into_iter().chain(narrow).chain(forced).collect();
-    cases.extend(cases.clone().into_iter().map(|case| Case { channels_last: true, ..case }));
-    compare(bench, cases, &[])
+    layers.into_iter().chain(narrow).chain(forced).collect()
 }
 
 /// Seeded dense, grouped and depthwise layers of odd sizes, and two benchmark layers at ten times
-/// the batch.
-pub fn run_shapes(bench: &mut Bench) -> Result<()> {
+/// the batch. The CPU takes a quarter of the `count`.
+fn odd_cases(bench: &Bench, count: usize) -> Vec<Case> {
     let (count, batch, most_elements, most_products) = match bench.is_gpu() {
-        true => (80, 320, 30_000_000, 10_000_000_000),
-        false => (20, 10, 1_000_000, 100_000_000),
+        true => (count, 320, 30_000_000, 10_000_000_000),
+        false => (count / 4, 10, 1_000_000, 100_000_000),
     };
     let mut rng = Rng::with_seed(1);
     let draw = || {
@@ -144,26 +170,49 @@ pub fn run_shapes(bench: &mut Bench) -> Result<()> {
             && outputs * case.k() <= most_products
     });
     let large = [LAYERS[1], LAYERS[4]].map(|layer| Case::layer(batch, layer));
-    compare(bench, drawn.take(count).chain(large).collect(), &["--precision", "f32"])
+    drawn.take(count).chain(large).collect()
 }
 
-fn compare(bench: &mut Bench, mut cases: Vec<Case>, peer_options: &[&str]) -> Result<()> {
-    cases.retain(|case| bench.begin(&case.to_string()));
+/// The peer works on data of the same type, and also times cuDNN's convolution alone.
+fn compare_half<T: Float>(bench: &mut Bench, cases: Vec<Case>) -> Result<()> {
+    let name = T::ELEMENT_TYPE.name();
+    compare::<T>(bench, in_both_layouts(cases), &["--precision", name, "--data", name])
+}
+
+/// The largest error that a result may have, given the `peers`, of which the one to beat is first.
+fn error_limit<T: Float>(peers: &[Measurement]) -> f64 {
+    let mut errors = peers.iter().filter(|peer| is_rival::<T>(peer)).filter_map(|peer| peer.error);
+    if size_of::<T>() == size_of::<f32>() {
+        return ERROR_LIMIT.max(2.0 * errors.next().unwrap_or(0.0));
+    }
+    // Without a peer, it is the most that one rounding can lose.
+    let halves = std::iter::successors(Some(1.0f32), |step| Some(step / 2.0));
+    let rounding = halves.take_while(|step| T::narrow(1.0 + step).widen() > 1.0).last();
+    let rounding = f64::from(rounding.unwrap_or(0.0)) / 2.0;
+    errors.reduce(f64::min).map_or(rounding, |least| HALF_ERROR_RATIO * least)
+}
+
+/// Whether `peer` does the same work in the same type.
+fn is_rival<T: Float>(peer: &Measurement) -> bool {
+    peer.name.starts_with(T::ELEMENT_TYPE.name()) && !peer.name.contains("bare")
+}
+
+fn compare<T: Float>(bench: &mut Bench, mut cases: Vec<Case>, peer_options: &[&str]) -> Result<()> {
+    cases.retain(|case| bench.begin(&case.name::<T>()));
     if cases.is_empty() {
         return Ok(());
     }
     let options = peer_options.iter().chain(&["--json"]).map(|&option| option.to_owned());
     let peers = bench.run_peer(PEER, options.chain(cases.iter().map(Case::sizes)))?;
     let stream = bench.stream.clone();
-    let values = [Values::new(&stream, 1)?, Values::new(&stream, 2)?];
+    let values = [Values::<T>::new(&stream, 1)?, Values::new(&stream, 2)?];
 
     for case in cases {
-        let name = case.to_string();
+        let name = case.name::<T>();
         bench.begin(&name);
-        // The faster f32 path comes first, as the one to beat.
+        // The fastest rival comes first, as the one to beat.
         let mut peers = peers.get(&case.sizes()).cloned().unwrap_or_default();
-        let is_f32 = |peer: &Measurement| peer.name.starts_with("f32");
-        peers.sort_by(|a, b| is_f32(b).cmp(&is_f32(a)).then(a.ms.total_cmp(&b.ms)));
+        peers.sort_by(|a, b| is_rival::<T>(b).cmp(&is_rival::<T>(a)).then(a.ms.total_cmp(&b.ms)));
 
         let data = Data::new(&case, &values)?;
         let x = data.input.repeated(&stream, case.input.iter().product())?;
@@ -173,32 +222,32 @@ fn compare(bench: &mut Bench, mut cases: Vec<Case>, peer_options: &[&str]) -> Re
         let norm = BatchNorm::new(&gamma, &beta, &mean, &variance).epsilon(EPSILON);
         let layer = case.conv().prepare(&stream, ConvWeights::new(&filters).norm(norm))?;
         let mut y = stream.zeros(data.output.iter().product())?;
-        stream.fill(&mut y, f32::NAN)?;
+        stream.fill(&mut y, T::narrow(f32::NAN))?;
         layer.run(&stream, case.input, &x, &mut y)?;
 
         let error = data.stretches(&case).error(&stream, &y)?;
-        let theirs = peers.first().and_then(|peer| peer.error).unwrap_or(0.0);
-        bench.check(&name, error, ERROR_LIMIT.max(2.0 * theirs))?;
+        bench.check(&name, error, error_limit::<T>(&peers))?;
         let ms = bench.time_cold(|stream| layer.run(stream, case.input, &x, &mut y))?;
         bench.record(&name, ms, Some(error), &peers)?;
     }
     Ok(())
 }
 
-struct Data<'a> {
-    input: &'a Values,
-    filters: &'a Values,
+struct Data<'a, T: Float> {
+    input: &'a Values<T>,
+    filters: &'a Values<T>,
     /// γ, β, mean and variance.
-    norm: [Vec<f32>; 4],
+    norm: [Vec<T>; 4],
     output: [usize; 4],
 }
 
-impl<'a> Data<'a> {
-    fn new(case: &Case, [input, filters]: &'a [Values; 2]) -> Result<Self> {
+impl<'a, T: Float> Data<'a, T> {
+    fn new(case: &Case, [input, filters]: &'a [Values<T>; 2]) -> Result<Self> {
         let mut norm = [3, 4, 5, 6].map(|seed| gaussian(seed, case.filters[0]));
         // A positive β keeps ReLU from clearing the whole of a small result.
         norm[1].iter_mut().for_each(|beta| *beta = beta.abs());
         norm[3].iter_mut().for_each(|variance| *variance = variance.abs() + 0.5);
+        let norm = norm.map(|row| row.into_iter().map(T::narrow).collect());
         Ok(Self { input, filters, norm, output: case.conv().output_shape(case.input)? })
     }
 
@@ -230,7 +279,8 @@ impl<'a> Data<'a> {
             let weight = self.filters.at(channel * case.k() + tap);
             Some(self.input.at(input) * weight)
         });
-        let [gamma, beta, mean, variance] = self.norm.each_ref().map(|row| f64::from(row[channel]));
+        let [gamma, beta, mean, variance] =
+            self.norm.each_ref().map(|row| f64::from(row[channel].widen()));
         let normal = (products.sum::<f64>() - mean) / (variance + f64::from(EPSILON)).sqrt();
         (gamma * normal + beta).max(0.0)
     }

@@ -54,6 +54,9 @@ const SUITES: &[Suite] = &[
     Suite { name: "field", run: field::run, default: true },
     Suite { name: "conv", run: conv::run, default: true },
     Suite { name: "conv-shapes", run: conv::run_shapes, default: false },
+    Suite { name: "conv-bf16", run: conv::run_bf16, default: false },
+    Suite { name: "conv-bf16-shapes", run: conv::run_bf16_shapes, default: false },
+    Suite { name: "conv-f16", run: conv::run_f16, default: false },
     Suite { name: "rows", run: rows::run, default: true },
     Suite { name: "rows-latency", run: rows::run_latency, default: false },
 ];

@@ -4,11 +4,11 @@ use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
 use clap::Args;
-use cudalane_ops::{BatchNorm, Conv, ConvWeights};
+use cudalane_ops::{BatchNorm, Conv, ConvWeights, Float, bf16, f16};
 
 use crate::device::Choice;
 use crate::job::JobOptions;
-use crate::npy::Input;
+use crate::npy::{Dtype, Element, Input};
 
 #[derive(Args)]
 pub struct Options {
@@ -45,6 +45,9 @@ pub struct Options {
     /// Keep negative results
     #[arg(long)]
     no_relu: bool,
+    /// The type that the inputs are converted to, and that of the result
+    #[arg(long, value_name = "TYPE", value_enum, default_value_t)]
+    dtype: Dtype,
     #[command(flatten)]
     job: JobOptions,
 }
@@ -67,6 +70,14 @@ fn with_shape(input: Option<Input>, role: &str, expected: &[usize]) -> Result<Op
 
 impl Options {
     pub fn run(self, device: Choice) -> Result<()> {
+        match self.dtype {
+            Dtype::Float32 => self.run_in::<f32>(device),
+            Dtype::Float16 => self.run_in::<f16>(device),
+            Dtype::Bfloat16 => self.run_in::<bf16>(device),
+        }
+    }
+
+    fn run_in<T: Float + Element>(self, device: Choice) -> Result<()> {
         let optional = [&self.norm, &self.bias, &self.residual].map(Option::as_deref);
         let ([images, filters], [norm, bias, residual]) =
             Input::open_all([&self.images, &self.filters], optional)?;
@@ -81,7 +92,7 @@ impl Options {
 
         let job = self.job.start(device)?;
         // The result comes first, so that one that is too large is refused before any file is read.
-        let mut y = job.result::<f32>(&output_shape)?;
+        let mut y = job.result::<T>(&output_shape)?;
         let upload = |input: Option<Input>| input.map(|input| job.upload(input)).transpose();
         let layer = {
             let (filters, bias, norm) = (job.upload(filters)?, upload(bias)?, upload(norm)?);

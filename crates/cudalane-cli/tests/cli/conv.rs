@@ -1,6 +1,6 @@
 //! `conv` and its benchmark.
 
-use cudalane::Device;
+use cudalane::{Device, f16};
 use testkit::{Outcome, Suite};
 
 use crate::support::Sandbox;
@@ -43,6 +43,26 @@ fn applies_each_option(device: &Device) -> Outcome {
     Ok(())
 }
 
+/// 257 needs nine bits, which float16 has and bfloat16 has not.
+fn works_in_16_bits(device: &Device) -> Outcome {
+    let sandbox = with_arrays();
+    sandbox.save("half.npy", "<f2", &[1, 1, 2, 2], &[250.0, 1.0, 2.0, 3.5].map(f16::from_f32));
+    let run = |options: &str| {
+        sandbox
+            .run(&format!("conv half.npy w.npy --bias b.npy {options} -o y.npy --device {device}"))
+    };
+    run("").succeeds();
+    assert_eq!(sandbox.load::<f32>("y.npy").1, [257.0f32, 346.5]);
+    run("--dtype float16").succeeds();
+    assert_eq!(
+        sandbox.load("y.npy"),
+        (vec![1, 2, 1, 1], [257.0, 346.5].map(f16::from_f32).to_vec())
+    );
+    run("--dtype bfloat16").succeeds();
+    assert_eq!(sandbox.load::<f32>("y.npy").1, [256.0f32, 346.0]);
+    Ok(())
+}
+
 fn refuses_bad_shapes() -> Outcome {
     let sandbox = with_arrays();
     sandbox.save_sparse("rgb.npy", "<f4", &[1, 3, 8, 8]);
@@ -80,19 +100,22 @@ fn plans_without_running() -> Outcome {
 }
 
 fn benchmarks(device: &Device) -> Outcome {
-    let report =
-        Sandbox::new().run(&format!("bench conv --only 7x7 --json --device {device}")).json();
-    let results = report["results"].as_array().unwrap();
-    assert!(results.len() >= 2, "{report}");
-    for result in results {
-        assert!(result["ms"].as_f64() > Some(0.0), "{result}");
-        assert!((1e-9..1e-6).contains(&result["error"].as_f64().unwrap()), "{result}");
+    for (suite, errors) in [("conv", 1e-9..1e-6), ("conv-bf16", 1e-3..3e-3)] {
+        let command = format!("bench {suite} --only 7x7 --json --device {device}");
+        let report = Sandbox::new().run(&command).json();
+        let results = report["results"].as_array().unwrap();
+        assert!(results.len() >= 2, "{report}");
+        for result in results {
+            assert!(result["ms"].as_f64() > Some(0.0), "{result}");
+            assert!(errors.contains(&result["error"].as_f64().unwrap()), "{result}");
+        }
     }
     Ok(())
 }
 
 pub fn add(suite: &mut Suite) {
     suite.on_devices("conv::applies_each_option", applies_each_option);
+    suite.on_devices("conv::works_in_16_bits", works_in_16_bits);
     suite.on_devices("conv::benchmarks", benchmarks);
     suite.test("conv::refuses_bad_shapes", &[], refuses_bad_shapes);
     suite.test("conv::plans_without_running", &[], plans_without_running);

@@ -2,7 +2,7 @@
 //!
 //! [`Conv::prepare`] does all the work that depends only on the weights. [`PreparedConv`] then
 //! checks each call into a `Problem`. On a GPU, `plan` gives that to the kernel with the lowest
-//! estimated time: an implicit GEMM (`hopper`, `ampere` or `tiled`), or `direct`.
+//! estimated time: an implicit GEMM (`hopper`, `ampere`, `half` or `tiled`), or `direct`.
 
 mod cpu;
 mod kernels;
@@ -15,9 +15,10 @@ use std::marker::PhantomData;
 use cudalane::{Buffer, DeviceKind, Result, Stream, View, ViewMut};
 
 pub(crate) use self::kernels::units;
-use self::kernels::{Call, prepare};
+use self::kernels::{Call, half, prepare};
 use self::plan::Planner;
 use self::problem::{Axis, Bank, OPERATION, Problem, check_len, elements, invalid};
+use self::weights::Wide;
 pub use self::weights::{BatchNorm, ConvWeights};
 use crate::float::ElementType;
 use crate::plan::Target;
@@ -26,8 +27,9 @@ use crate::{Float, Kernels, dry_run};
 /// The layer Y = ReLU(norm(X ⋆ W + bias) + residual), where ⋆ is the cross-correlation of NCHW or
 /// NHWC images with OIHW filters, as in PyTorch. Everything but ⋆ is optional.
 ///
-/// Pairs of options are `[height, width]`. The result has f32 accuracy however the operands are
-/// scaled, NaN and infinity spread as in IEEE arithmetic, and the same call gives the same bits.
+/// Pairs of options are `[height, width]`. In f32, the result has f32 accuracy however the operands
+/// are scaled. In bf16 and f16, the sums and all fused steps are in f32, and each output is rounded
+/// once. NaN and infinity spread as in IEEE arithmetic, and the same call gives the same bits.
 ///
 /// ```
 /// use cudalane::Device;
@@ -157,27 +159,18 @@ impl Conv {
         stream: &Stream,
         weights: ConvWeights<'_, T>,
     ) -> Result<PreparedConv<T>> {
-        match T::ELEMENT_TYPE {
-            ElementType::Bf16 | ElementType::F16 => {
-                let kind = cudalane::ErrorKind::Unsupported;
-                return Err(cudalane::Error::new(kind, "run", "there are no 16-bit kernels"));
-            }
-            ElementType::F32 => self.prepare_f32(stream, weights),
-        }
-    }
-
-    fn prepare_f32<T: Float>(
-        &self,
-        stream: &Stream,
-        weights: ConvWeights<'_, T>,
-    ) -> Result<PreparedConv<T>> {
-        let (bank, given) = (self.bank()?, weights.filters.cast::<f32>()?);
+        let (bank, given) = (self.bank()?, weights.filters);
         check_len("filter bank", given.len(), self.filters)?;
         let affine = weights.fold(stream, bank.channels())?;
-        let filters = weights::arrange(stream, bank, given)?;
-        let packed = match stream.device().kind() {
-            DeviceKind::Cpu => None,
-            _ => prepare::pack(stream, &bank, given, &self.target::<T>(stream)?)?,
+        let filters = weights::arrange(stream, bank, Wide::new(stream, given)?)?;
+        let packed = match (stream.device().kind(), T::ELEMENT_TYPE) {
+            (DeviceKind::Cpu, _) => None,
+            (_, ElementType::F32) => {
+                prepare::pack(stream, &bank, given.cast()?, &self.target::<T>(stream)?)?
+            }
+            (_, ElementType::Bf16 | ElementType::F16) => {
+                half::filters::pack(stream, &bank, given.cast()?, &self.target::<T>(stream)?)?
+            }
         };
         Ok(PreparedConv {
             conv: *self,
@@ -233,12 +226,12 @@ impl Conv {
 #[derive(Debug)]
 pub struct PreparedConv<T: Float> {
     conv: Conv,
-    /// OIHW, or for NHWC transposed as the device needs them.
+    /// In f32: OIHW, or for NHWC transposed as the device needs them.
     filters: Buffer<f32>,
     /// Each output channel's scale and shift, which stand for the bias and the norm.
     affine: Buffer<f32>,
-    /// The filters again, split for the tensor cores.
-    packed: Option<Buffer<f32>>,
+    /// The filters again, as the tensor cores read them.
+    packed: Option<Buffer<u8>>,
     planner: Planner,
     element: PhantomData<T>,
 }
@@ -293,37 +286,33 @@ impl<T: Float> PreparedConv<T> {
         }
         let on_host = stream.device().kind() == DeviceKind::Cpu
             || dry_run::is_hopeless::<T>(stream, output.len());
-        let call = match T::ELEMENT_TYPE {
-            ElementType::Bf16 | ElementType::F16 => {
-                let kind = cudalane::ErrorKind::Unsupported;
-                return Err(cudalane::Error::new(kind, "run", "there are no 16-bit kernels"));
-            }
-            ElementType::F32 => {
-                let residual = residual.map(View::cast).transpose()?;
-                self.call(stream, problem, input.cast()?, residual, output.cast()?)
-            }
-        };
-        if !on_host {
-            return self.planner.run(call, &self.conv.target::<T>(stream)?);
+        let call = self.call(stream, problem, input, residual, output)?;
+        if on_host {
+            cpu::queue(call)
+        } else {
+            self.planner.run(call, &self.conv.target::<T>(stream)?)
         }
-        let Call { input, filters, affine, residual, output, relu, .. } = call;
-        let operands = ((input, filters, affine, residual), output);
-        stream.compute(OPERATION, operands, move |((input, filters, affine, residual), to)| {
-            cpu::convolve(&cpu::Operands { problem, input, filters, affine, residual, relu }, to);
-            Ok(())
-        })
     }
 
     fn call<'a>(
         &'a self,
         stream: &'a Stream,
         problem: Problem,
-        input: View<'a, f32>,
-        residual: Option<View<'a, f32>>,
-        output: ViewMut<'a, f32>,
-    ) -> Call<'a> {
-        let (filters, affine) = (self.filters.view(), self.affine.view());
-        let (packed, relu) = (self.packed.as_ref().map(Buffer::view), self.conv.relu);
-        Call { stream, problem, input, filters, packed, affine, residual, output, relu }
+        input: View<'a, T>,
+        residual: Option<View<'a, T>>,
+        output: ViewMut<'a, T>,
+    ) -> Result<Call<'a>> {
+        Ok(Call {
+            stream,
+            problem,
+            element: T::ELEMENT_TYPE,
+            input: input.cast()?,
+            filters: self.filters.view(),
+            packed: self.packed.as_ref().map(Buffer::view),
+            affine: self.affine.view(),
+            residual: residual.map(View::cast).transpose()?,
+            output: output.cast()?,
+            relu: self.conv.relu,
+        })
     }
 }

@@ -3,9 +3,10 @@
 use cudalane::{Buffer, DeviceKind, Result, Stream, View};
 
 use super::cpu;
-use super::kernels::prepare;
+use super::kernels::{half, prepare};
 use super::problem::{Bank, OPERATION, invalid};
 use crate::Float;
+use crate::float::ElementType;
 
 /// Batch normalisation for inference: γ·(x − mean) / √(variance + ε) + β.
 #[derive(Clone, Copy, Debug)]
@@ -67,7 +68,7 @@ impl<'a, T: Float> ConvWeights<'a, T> {
                 "{name} has {} elements, but there are {channels} output channels",
                 array.len()
             ))),
-            _ => array.map(View::cast::<f32>).transpose(),
+            _ => array.map(|array| Wide::new(stream, array)).transpose(),
         };
         let of_norm = |name, index: usize| checked(name, self.norm.map(|norm| norm.arrays[index]));
         let bias = checked("the bias", self.bias)?;
@@ -80,6 +81,8 @@ impl<'a, T: Float> ConvWeights<'a, T> {
             )));
         }
 
+        let [bias, gamma, beta, mean, variance] =
+            [&bias, &gamma, &beta, &mean, &variance].map(|array| array.as_ref().map(Wide::view));
         let mut affine = stream.zeros(2 * channels)?;
         if stream.device().kind() == DeviceKind::Cpu {
             let norm: Vec<_> = [gamma, beta, mean, variance].into_iter().flatten().collect();
@@ -96,9 +99,45 @@ impl<'a, T: Float> ConvWeights<'a, T> {
     }
 }
 
+/// An array of parameters in f32, which holds every 16-bit value exactly.
+pub(super) enum Wide<'a> {
+    Given(View<'a, f32>),
+    Made(Buffer<f32>),
+}
+
+impl<'a> Wide<'a> {
+    pub fn new<T: Float>(stream: &Stream, array: View<'a, T>) -> Result<Self> {
+        Ok(match (T::ELEMENT_TYPE, stream.device().kind()) {
+            (ElementType::F32, _) => Self::Given(array.cast()?),
+            (ElementType::Bf16 | ElementType::F16, DeviceKind::Cpu) => {
+                let mut wide = stream.zeros(array.len())?;
+                stream.compute(OPERATION, (array, &mut wide), |(array, wide)| {
+                    T::widen_slice(array, wide);
+                    Ok(())
+                })?;
+                Self::Made(wide)
+            }
+            (element @ (ElementType::Bf16 | ElementType::F16), _) => {
+                Self::Made(half::filters::widen(stream, array.cast()?, element)?)
+            }
+        })
+    }
+
+    fn view(&self) -> View<'_, f32> {
+        match self {
+            Self::Given(view) => *view,
+            Self::Made(buffer) => buffer.view(),
+        }
+    }
+}
+
 /// Queues a layer's own copy of the OIHW `filters` that `bank` describes. NHWC has them transposed.
-pub(super) fn arrange(stream: &Stream, bank: Bank, filters: View<f32>) -> Result<Buffer<f32>> {
+pub(super) fn arrange(stream: &Stream, bank: Bank, wide: Wide) -> Result<Buffer<f32>> {
+    let filters = wide.view();
     if !bank.channels_last || filters.is_empty() {
+        if let Wide::Made(own) = wide {
+            return Ok(own);
+        }
         // SAFETY: the copy writes all of it.
         let mut copy = unsafe { stream.uninit(filters.len())? };
         stream.copy(filters, &mut copy)?;

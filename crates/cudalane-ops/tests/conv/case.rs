@@ -5,18 +5,19 @@ use cudalane_ops::{BatchNorm, Conv, ConvWeights, Kernels, PreparedConv};
 use testkit::{Context, Outcome, Rng, anyhow::Result, ensure, gaussian, relative_error};
 
 use crate::common::Target;
+use crate::real::Real;
 
-/// Fills outputs beforehand, and surrounds every array. It is finite, because a kernel may answer a
-/// NaN by computing again.
-pub const POISON: f32 = 7.0e29;
 const EPSILON: f32 = 1e-3;
 /// The most multiply-adds that the reference spends on a case. Past this, it samples the outputs.
 const REFERENCE_WORK: usize = 4_000_000;
 /// The relative L2 error of a result of `MANY` outputs or more, unless the f32 peer has half of it.
+/// In 16 bits, it is a tenth more than that of rounding the peer's result.
 const L2_LIMIT: f64 = 1e-6;
 const MANY: usize = 200;
 /// The error of each output, relative to the sum of its terms' magnitudes.
 const ELEMENT_LIMIT: f64 = 2e-6;
+/// What each term adds to that in 16 bits, where the sums stay in the tensor cores, which truncate.
+const TRUNCATION: f64 = 1.0 / (1 << 27) as f64;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Case {
@@ -48,6 +49,17 @@ pub struct Data {
     pub residual: Vec<f32>,
 }
 
+impl Data {
+    /// The values that a layer of `T` is given.
+    pub fn rounded<T: Real>(mut self) -> Self {
+        let arrays = [&mut self.input, &mut self.filters, &mut self.bias, &mut self.residual];
+        for array in arrays.into_iter().chain(&mut self.norm) {
+            array.iter_mut().for_each(|value| *value = T::rounded(*value));
+        }
+        self
+    }
+}
+
 /// What the formula gives for one output.
 struct Exact {
     /// In NCHW.
@@ -60,18 +72,19 @@ struct Exact {
 }
 
 /// An array on the device, between two stretches of poison.
-struct Fenced {
-    buffer: Buffer<f32>,
+struct Fenced<T: Real> {
+    buffer: Buffer<T>,
     range: std::ops::Range<usize>,
 }
 
-impl Fenced {
+impl<T: Real> Fenced<T> {
     fn new(stream: &Stream, values: &[f32], offset: usize) -> Result<Self> {
-        let buffer = stream.upload(&[&vec![POISON; offset], values, &[POISON; 64]].concat())?;
+        let buffer =
+            T::upload(stream, &[&vec![T::POISON; offset], values, &[T::POISON; 64]].concat())?;
         Ok(Self { buffer, range: offset..offset + values.len() })
     }
 
-    fn view(&self) -> Result<View<'_, f32>> {
+    fn view(&self) -> Result<View<'_, T>> {
         Ok(self.buffer.slice(self.range.clone())?)
     }
 }
@@ -180,7 +193,7 @@ impl Case {
             .kernels(kernels)
     }
 
-    pub fn prepare(&self, target: &Target, data: &Data) -> Result<PreparedConv<f32>> {
+    pub fn prepare<T: Real>(&self, target: &Target, data: &Data) -> Result<PreparedConv<T>> {
         let fenced = |values: &Vec<f32>| Fenced::new(&target.stream, values, self.offsets[3]);
         let (filters, bias) = (fenced(&data.filters)?, fenced(&data.bias)?);
         let norm = data.norm.iter().map(fenced).collect::<Result<Vec<_>>>()?;
@@ -197,11 +210,16 @@ impl Case {
     }
 
     /// Returns the output as it is stored, and fails if anything around it changed.
-    pub fn run(&self, stream: &Stream, layer: &PreparedConv<f32>, data: &Data) -> Result<Vec<f32>> {
+    pub fn run<T: Real>(
+        &self,
+        stream: &Stream,
+        layer: &PreparedConv<T>,
+        data: &Data,
+    ) -> Result<Vec<f32>> {
         ensure!(layer.output_shape(self.input)? == self.output(), "the output's shape is wrong");
         let input = Fenced::new(stream, &self.stored(self.input, &data.input), self.offsets[0])?;
         let Fenced { mut buffer, range } =
-            Fenced::new(stream, &vec![POISON; self.outputs()], self.offsets[2])?;
+            Fenced::new(stream, &vec![T::POISON; self.outputs()], self.offsets[2])?;
         let output = buffer.slice_mut(range.clone())?;
         if self.residual {
             let residual =
@@ -210,19 +228,20 @@ impl Case {
         } else {
             layer.run(stream, self.input, input.view()?, output)?;
         }
-        let mut fence = stream.download(&buffer)?;
+        let mut fence = T::download(stream, &buffer)?;
         let values = fence.drain(range).collect();
-        ensure!(fence.iter().all(|&value| value == POISON), "memory around the output changed");
+        ensure!(fence.iter().all(|&value| value == T::POISON), "memory around the output changed");
         Ok(values)
     }
 
     /// Runs the case in both layouts.
-    pub fn check(&self, target: &Target, data: &Data) -> Outcome {
-        let reference = self.reference(data);
+    pub fn check<T: Real>(&self, target: &Target, data: Data) -> Outcome {
+        let data = &data.rounded::<T>();
+        let reference = self.reference::<T>(data);
         self.layouts().into_iter().try_for_each(|case| {
             let check = || {
-                case.compare(
-                    &case.run(&target.stream, &case.prepare(target, data)?, data)?,
+                case.compare::<T>(
+                    &case.run(&target.stream, &case.prepare::<T>(target, data)?, data)?,
                     &reference,
                 )
             };
@@ -231,12 +250,13 @@ impl Case {
     }
 
     /// Holds `actual` to the formula, as a whole and element by element.
-    pub fn verify(&self, actual: &[f32], data: &Data) -> Outcome {
-        self.compare(actual, &self.reference(data))
+    pub fn verify<T: Real>(&self, actual: &[f32], data: &Data) -> Outcome {
+        self.compare::<T>(actual, &self.reference::<T>(&data.clone().rounded::<T>()))
     }
 
-    fn reference(&self, data: &Data) -> Vec<Exact> {
-        let affordable = (REFERENCE_WORK / self.k().max(8)).max(MANY);
+    fn reference<T: Real>(&self, data: &Data) -> Vec<Exact> {
+        let work = if size_of::<T>() == 4 { REFERENCE_WORK } else { REFERENCE_WORK / 4 };
+        let affordable = (work / self.k().max(8)).max(MANY);
         let mut rng = Rng::with_seed(0);
         let indices: Vec<usize> = match self.outputs() {
             all if all <= affordable => (0..all).collect(),
@@ -251,24 +271,32 @@ impl Case {
         indices.into_iter().map(exact).collect()
     }
 
-    fn compare(&self, actual: &[f32], reference: &[Exact]) -> Outcome {
-        ensure!(!actual.contains(&POISON), "an output was not written");
+    fn compare<T: Real>(&self, actual: &[f32], reference: &[Exact]) -> Outcome {
+        ensure!(!actual.contains(&T::POISON), "an output was not written");
         let (shape, mut ours, mut peer, mut exact) =
             (self.output(), Vec::new(), Vec::new(), Vec::new());
+        let is_f32 = size_of::<T>() == 4;
         for &Exact { index, expected, size, rounded } in reference {
             let value = actual[self.place(shape, index)];
             let right = match expected.is_finite() {
-                true => (f64::from(value) - expected).abs() <= ELEMENT_LIMIT * size,
+                true if is_f32 => (f64::from(value) - expected).abs() <= ELEMENT_LIMIT * size,
+                // It is an f32 result, rounded once.
+                true => {
+                    let slack = (ELEMENT_LIMIT + self.k() as f64 * TRUNCATION) * size;
+                    let [low, high] = [-slack, slack].map(|by| T::rounded((expected + by) as f32));
+                    (low..=high).contains(&value)
+                }
                 false => f64::from(value) == expected || (value.is_nan() && expected.is_nan()),
             };
             ensure!(right, "output {index} is {value:e}, not {expected:e}");
-            if expected.is_finite() {
+            let rounded = T::rounded(rounded);
+            if expected.is_finite() && (is_f32 || rounded.is_finite()) {
                 ours.push(value);
                 peer.push(rounded);
                 exact.push(expected);
             }
         }
-        let limit = L2_LIMIT.max(2.0 * relative_error(&peer, &exact));
+        let limit = L2_LIMIT.max(if is_f32 { 2.0 } else { 1.1 } * relative_error(&peer, &exact));
         let error = relative_error(&ours, &exact);
         ensure!(ours.len() < MANY || error <= limit, "the relative error is {error:.2e}");
         Ok(())

@@ -4,10 +4,15 @@ use testkit::{Outcome, Rng, ensure};
 
 use crate::case::Case;
 use crate::common::Target;
+use crate::real::Real;
 
-pub fn check_all(target: &Target, seed: u64, cases: impl IntoIterator<Item = Case>) -> Outcome {
+pub fn check_all<T: Real>(
+    target: &Target,
+    seed: u64,
+    cases: impl IntoIterator<Item = Case>,
+) -> Outcome {
     let mut rng = Rng::with_seed(seed);
-    cases.into_iter().try_for_each(|case| case.check(target, &case.gaussian(&mut rng)))
+    cases.into_iter().try_for_each(|case| case.check::<T>(target, case.gaussian(&mut rng)))
 }
 
 /// Small cases that between them take the direct, the tiled and the split-K paths.
@@ -22,7 +27,7 @@ pub fn assorted() -> [Case; 5] {
 }
 
 /// Layers large enough that for the widest tiles, and for persistent blocks to walk over several.
-pub fn large_layers(target: &Target) -> Outcome {
+pub fn large_layers<T: Real>(target: &Target) -> Outcome {
     let cases = [
         Case::new([4, 3, 224, 224], 64, [7, 7]).strided(2),
         Case::new([13, 16, 56, 56], 64, [3, 3]),
@@ -41,27 +46,27 @@ pub fn large_layers(target: &Target) -> Outcome {
         Case::new([16, 64, 1, 2000], 64, [1, 5]).grouped(16),
         Case::new([3, 601, 40, 40], 1, [7, 7]),
     ];
-    check_all(target, 1, cases.map(Case::fused))
+    check_all::<T>(target, 1, cases.map(Case::fused))
 }
 
-pub fn every_fusion(target: &Target) -> Outcome {
+pub fn every_fusion<T: Real>(target: &Target) -> Outcome {
     let cases = assorted().into_iter().take(3).flat_map(|case| {
         (0..16).map(move |bits| {
             let [bias, norm, residual, relu] = [1, 2, 4, 8].map(|bit| bits & bit != 0);
             Case { bias, norm, residual, relu, ..case }
         })
     });
-    check_all(target, 2, cases)
+    check_all::<T>(target, 2, cases)
 }
 
 /// Each array in turn as `buffer[1..]`, and then all of them.
-pub fn misaligned(target: &Target) -> Outcome {
+pub fn misaligned<T: Real>(target: &Target) -> Outcome {
     let offsets = [[1, 0, 0, 0], [0, 1, 0, 0], [0, 0, 1, 0], [0, 0, 0, 1], [1; 4], [3, 2, 2, 1]];
     let shifted = |case: Case| offsets.map(|offsets| Case { offsets, ..case.fused() });
-    check_all(target, 3, assorted().into_iter().flat_map(shifted))
+    check_all::<T>(target, 3, assorted().into_iter().flat_map(shifted))
 }
 
-pub fn seeded_shapes(target: &Target) -> Outcome {
+pub fn seeded_shapes<T: Real>(target: &Target) -> Outcome {
     let mut rng = Rng::with_seed(4);
     let mut draw = || {
         let mut pick = |choices: &[usize]| choices[rng.usize(..choices.len())];
@@ -82,10 +87,10 @@ pub fn seeded_shapes(target: &Target) -> Outcome {
         let plain = Case::new(input, groups * outputs, sides).grouped(groups);
         Case { stride, padding, dilation, bias, norm, residual, relu, offsets, ..plain }
     };
-    check_all(target, 5, (0..160).map(|_| draw()))
+    check_all::<T>(target, 5, (0..160).map(|_| draw()))
 }
 
-pub fn uneven_padding(target: &Target) -> Outcome {
+pub fn uneven_padding<T: Real>(target: &Target) -> Outcome {
     let bare = |case: Case| Case { padding: [0; 2], ..case.fused() };
     // TensorFlow's SAME, each edge alone, and more zeros than the filter spans.
     let pads =
@@ -105,12 +110,12 @@ pub fn uneven_padding(target: &Target) -> Outcome {
         Case { uneven: [0, 4, 3, 1], ..bare(Case::new([2, 8, 1, 1], 24, [5, 5])) },
         Case { uneven: [1, 2, 0, 2], ..bare(Case::new([2, 8, 10, 11], 24, [3, 3]).strided(4)) },
     ];
-    check_all(target, 16, padded.chain(others))
+    check_all::<T>(target, 16, padded.chain(others))
 }
 
 /// In NHWC, groups whose channels do and do not divide into vectors and into blocks along k,
 /// and heads whose one output channel leaves threads nothing else to share out.
-pub fn channel_counts(target: &Target) -> Outcome {
+pub fn channel_counts<T: Real>(target: &Target) -> Outcome {
     let dense =
         [2, 4, 6, 16, 20, 32, 48, 64, 96].map(|inputs| Case::new([2, inputs, 9, 8], 12, [3, 2]));
     let grouped =
@@ -118,19 +123,38 @@ pub fn channel_counts(target: &Target) -> Outcome {
             Case::new([2, groups * each, 17, 6], groups * each, [3, 3]).grouped(groups)
         });
     let heads = [8, 33, 64, 200].map(|inputs| Case::new([6, inputs, 30, 20], 1, [3, 3]));
-    check_all(target, 17, dense.into_iter().chain(grouped).chain(heads).map(Case::fused))
+    check_all::<T>(target, 17, dense.into_iter().chain(grouped).chain(heads).map(Case::fused))
 }
 
-pub fn edges_of_tiles(target: &Target) -> Outcome {
+/// Images wide enough to be cut into strips, whose last one overhangs, and patches that span many
+/// small images. Then planes of whole quads and pairs, and of neither.
+pub fn strips_and_patches<T: Real>(target: &Target) -> Outcome {
+    let wide = Case::new([2, 64, 19, 301], 40, [3, 3]);
+    let cases = [
+        wide,
+        wide.strided(2),
+        Case { stride: [4, 3], ..Case::new([2, 16, 30, 500], 32, [2, 5]) },
+        Case { dilation: [12, 12], padding: [12, 12], ..Case::new([1, 72, 33, 33], 32, [3, 3]) },
+        Case::new([1, 30, 200, 202], 24, [5, 5]),
+        Case::new([150, 64, 2, 3], 32, [3, 3]),
+        Case::new([2, 40, 1, 3000], 32, [1, 129]),
+        Case::new([5, 136, 14, 14], 264, [1, 1]),
+        Case::new([5, 128, 5, 6], 40, [1, 1]),
+        Case::new([5, 128, 14, 14], 40, [1, 1]).strided(2),
+    ];
+    check_all::<T>(target, 18, cases.map(Case::fused))
+}
+
+pub fn edges_of_tiles<T: Real>(target: &Target) -> Outcome {
     let pixels =
         [1, 63, 65, 127, 128, 129, 193].map(|width| Case::new([1, 9, 1, width], 20, [1, 3]));
     let channels = [7, 8, 16, 17, 63, 65, 128, 129].map(|c| Case::new([2, 9, 9, 8], c, [3, 3]));
     let long = [1, 15, 16, 31, 32, 33, 255, 257, 1153, 2305, 9217, 18_465]
         .map(|k| Case::new([2, k, 3, 4], 20, [1, 1]));
-    check_all(target, 6, pixels.into_iter().chain(channels).chain(long))
+    check_all::<T>(target, 6, pixels.into_iter().chain(channels).chain(long))
 }
 
-pub fn extreme_windows(target: &Target) -> Outcome {
+pub fn extreme_windows<T: Real>(target: &Target) -> Outcome {
     let small = Case::new([2, 5, 6, 7], 18, [3, 3]).fused();
     let cases = [
         // Most windows, and then all of them, see only padding.
@@ -161,10 +185,10 @@ pub fn extreme_windows(target: &Target) -> Outcome {
             ..Case::new([16, 32, 90, 20], 32, [5, 3]).grouped(32)
         },
     ];
-    check_all(target, 7, cases)
+    check_all::<T>(target, 7, cases)
 }
 
-pub fn zero_sizes(target: &Target) -> Outcome {
+pub fn zero_sizes<T: Real>(target: &Target) -> Outcome {
     let cases = [
         Case::new([0, 3, 5, 5], 4, [3, 3]),
         Case::new([2, 3, 5, 5], 0, [3, 3]),
@@ -173,15 +197,15 @@ pub fn zero_sizes(target: &Target) -> Outcome {
         Case { padding: [2, 1], ..Case::new([2, 8, 0, 5], 20, [3, 3]) },
         Case { padding: [9, 9], ..Case::new([2, 1, 5, 0], 1, [3, 3]) },
     ];
-    check_all(target, 8, cases.into_iter().flat_map(|case| [case, case.fused()]))
+    check_all::<T>(target, 8, cases.into_iter().flat_map(|case| [case, case.fused()]))
 }
 
 /// One preparation serves any input shape, and each call gives the same bits every time.
-pub fn prepared_once(target: &Target) -> Outcome {
+pub fn prepared_once<T: Real>(target: &Target) -> Outcome {
     let mut rng = Rng::with_seed(9);
     for first in assorted().map(Case::fused).into_iter().flat_map(Case::layouts) {
         let weights = first.gaussian(&mut rng);
-        let layer = first.prepare(target, &weights)?;
+        let layer = first.prepare::<T>(target, &weights)?;
         let [_, channels, height, width] = first.input;
         for input in [first.input, [1, channels, 4, 5], [9, channels, height + 3, width]] {
             let case = Case { input, ..first };
@@ -189,7 +213,7 @@ pub fn prepared_once(target: &Target) -> Outcome {
             let mut data = weights.clone();
             (data.input, data.residual) = (fresh.input, fresh.residual);
             let result = case.run(&target.stream, &layer, &data)?;
-            case.verify(&result, &data)?;
+            case.verify::<T>(&result, &data)?;
             for _ in 0..2 {
                 let again = case.run(&target.stream, &layer, &data)?;
                 let same = again.iter().zip(&result).all(|(a, b)| a.to_bits() == b.to_bits());

@@ -2,13 +2,14 @@
 //! of the filter, the stride, the dilation, whether the images are NHWC, and an index in [`FAMILIES`].
 
 use anyhow::{Context, Result};
-use cudalane::{Stream, View};
-use cudalane_ops::{Conv, ConvWeights, Kernels};
+use cudalane::{Stream, View, bf16};
+use cudalane_ops::{Conv, ConvWeights, Float, Kernels};
 use fastrand::Rng;
 
 use super::{Cases, NOISE, Run, log_uniform};
 
 pub const CASES: Cases = Cases { operation: "conv", draw, prepare };
+pub const BF16: Cases<bf16> = Cases { operation: "conv", draw, prepare };
 
 /// Beside a faster family, the others' plans for large layers are too slow to be timed.
 const FAMILIES: [Kernels; 3] = [Kernels::Auto, Kernels::Portable, Kernels::Ampere];
@@ -50,7 +51,11 @@ fn draw(rng: &mut Rng) -> Option<Vec<usize>> {
     })
 }
 
-fn prepare<'a>(numbers: &[usize], stream: &'a Stream, noise: View<'a, f32>) -> Result<Run<'a>> {
+fn prepare<'a, T: Float>(
+    numbers: &[usize],
+    stream: &'a Stream,
+    noise: View<'a, T>,
+) -> Result<Run<'a>> {
     let numbers: [usize; 12] = numbers.try_into()?;
     let [batch, groups, inputs, outputs, height, width, rows, columns, ..] = numbers;
     let [.., stride, dilation, layout, family] = numbers;

@@ -28,7 +28,7 @@ pub struct Cases<T: Float = f32> {
 
 pub const F32: &[Cases] = &[gemm::CASES, attention::CASES, conv::CASES];
 /// Their costs serve f16 too.
-pub const BF16: &[Cases<bf16>] = &[gemm::BF16, attention::BF16];
+pub const BF16: &[Cases<bf16>] = &[gemm::BF16, attention::BF16, conv::BF16];
 
 /// A size from `low` up to but not including `high`, with every octave as likely as another.
 pub fn log_uniform(rng: &mut Rng, (low, high): (f64, f64)) -> usize {

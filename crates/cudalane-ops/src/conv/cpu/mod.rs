@@ -2,6 +2,7 @@
 //!
 //! A task makes up to [`CHANNELS`] channels of one group at [`PIXELS`] positions, which run on from
 //! one image into the next. It unfolds [`K_BLOCK`] of k at a time into a block that stays in the cache.
+//! 16-bit inputs become f32 as they are unfolded.
 
 mod nchw;
 mod nhwc;
@@ -9,10 +10,15 @@ mod nhwc;
 use std::marker::PhantomData;
 use std::ops::Range;
 
+use cudalane::{Result, View};
+use half::{bf16, f16};
 use rayon::prelude::*;
 
 pub(super) use self::nhwc::transpose;
-use super::problem::Problem;
+use super::kernels::Call;
+use super::problem::{OPERATION, Problem};
+use crate::Float;
+use crate::float::ElementType;
 
 const PIXELS: usize = 192;
 const CHANNELS: usize = 256;
@@ -39,15 +45,34 @@ pub(super) fn fold(
     }
 }
 
+/// Queues `call` as work for the host.
+pub(super) fn queue(call: Call) -> Result<()> {
+    match call.element {
+        ElementType::F32 => queue_as::<f32>(call),
+        ElementType::Bf16 => queue_as::<bf16>(call),
+        ElementType::F16 => queue_as::<f16>(call),
+    }
+}
+
+fn queue_as<T: Float>(call: Call) -> Result<()> {
+    let Call { stream, problem, input, filters, affine, residual, output, relu, .. } = call;
+    let residual = residual.map(View::cast::<T>).transpose()?;
+    let operands = ((input.cast::<T>()?, filters, affine, residual), output.cast::<T>()?);
+    stream.compute(OPERATION, operands, move |((input, filters, affine, residual), to)| {
+        convolve(&Operands { problem, input, filters, affine, residual, relu }, to);
+        Ok(())
+    })
+}
+
 /// Everything that a convolution reads. The lengths agree with `problem`.
-pub(super) struct Operands<'a> {
-    pub problem: Problem,
-    pub input: &'a [f32],
+struct Operands<'a, T> {
+    problem: Problem,
+    input: &'a [T],
     /// OIHW, or for NHWC as [`transpose`] leaves them.
-    pub filters: &'a [f32],
-    pub affine: &'a [f32],
-    pub residual: Option<&'a [f32]>,
-    pub relu: bool,
+    filters: &'a [f32],
+    affine: &'a [f32],
+    residual: Option<&'a [T]>,
+    relu: bool,
 }
 
 #[derive(Default)]
@@ -89,16 +114,16 @@ struct Place {
 }
 
 /// The output. Tasks share it, and each writes only the elements of its own [`Place`].
-struct Output<'a> {
-    start: *mut f32,
-    borrow: PhantomData<&'a mut [f32]>,
+struct Output<'a, T> {
+    start: *mut T,
+    borrow: PhantomData<&'a mut [T]>,
 }
 
 // SAFETY: no two tasks have an element in common.
-unsafe impl Sync for Output<'_> {}
+unsafe impl<T: Send> Sync for Output<'_, T> {}
 
 /// Writes all of `output`, which is not empty.
-pub(super) fn convolve(operands: &Operands, output: &mut [f32]) {
+fn convolve<T: Float>(operands: &Operands<T>, output: &mut [T]) {
     let (bank, pixels) = (operands.problem.bank, operands.problem.pixels());
     assert_eq!(output.len(), bank.channels() * pixels);
     let output = Output { start: output.as_mut_ptr(), borrow: PhantomData };
@@ -120,7 +145,7 @@ pub(super) fn convolve(operands: &Operands, output: &mut [f32]) {
         };
         operands.accumulate(&place, scratch);
         let finish = if bank.channels_last { nhwc::finish } else { nchw::finish };
-        finish(operands, &place, &scratch.sums, &output);
+        finish(operands, &place, &mut scratch.sums, &output);
     });
 }
 
@@ -132,7 +157,7 @@ fn pieces(range: &Range<usize>, period: usize) -> impl Iterator<Item = (usize, R
     })
 }
 
-impl Operands<'_> {
+impl<T: Float> Operands<'_, T> {
     /// Leaves a task's sums in `scratch.sums`.
     fn accumulate(&self, place: &Place, scratch: &mut Scratch) {
         let (bank, count) = (self.problem.bank, place.channels.len() * place.pixels.len());
@@ -150,21 +175,17 @@ impl Operands<'_> {
     ///
     /// # Safety
     /// Those elements lie within the output, and no other thread uses them.
-    unsafe fn store(
-        &self,
-        output: &Output,
-        offset: usize,
-        values: impl ExactSizeIterator<Item = f32>,
-    ) {
-        // SAFETY: by the caller's promise.
-        let run = unsafe { std::slice::from_raw_parts_mut(output.start.add(offset), values.len()) };
-        run.iter_mut().zip(values).for_each(|(to, value)| *to = value);
+    unsafe fn store(&self, output: &Output<T>, offset: usize, values: &mut [f32]) {
         if let Some(residual) = self.residual {
-            run.iter_mut().zip(&residual[offset..]).for_each(|(value, added)| *value += added);
+            let added = residual[offset..].iter().map(|added| added.widen());
+            values.iter_mut().zip(added).for_each(|(value, added)| *value += added);
         }
         if self.relu {
             // Unlike `max`, this keeps a NaN.
-            run.iter_mut().for_each(|value| *value = if *value < 0.0 { 0.0 } else { *value });
+            values.iter_mut().for_each(|value| *value = if *value < 0.0 { 0.0 } else { *value });
         }
+        // SAFETY: by the caller's promise.
+        let run = unsafe { std::slice::from_raw_parts_mut(output.start.add(offset), values.len()) };
+        T::narrow_slice(values, run);
     }
 }

@@ -3,12 +3,13 @@
 use std::ops::Range;
 
 use super::{Aligned, Operands, Output, Place, pieces};
+use crate::Float;
 use crate::conv::problem::{Axis, Problem};
 use crate::cpu_product::product;
 
 /// Sets `sums` to those over the k in `run`.
-pub(super) fn multiply(
-    operands: &Operands,
+pub(super) fn multiply<T: Float>(
+    operands: &Operands<T>,
     place: &Place,
     run: Range<usize>,
     scratch: &mut Aligned,
@@ -35,7 +36,13 @@ struct Row {
 }
 
 /// Copies what each pixel sees at one `k` into `seen`, which holds the padding's zeros.
-fn unfold(operands: &Operands, group: usize, rows: &[Row], k: usize, mut seen: &mut [f32]) {
+fn unfold<T: Float>(
+    operands: &Operands<T>,
+    group: usize,
+    rows: &[Row],
+    k: usize,
+    mut seen: &mut [f32],
+) {
     let Problem { bank, y, x, .. } = &operands.problem;
     let (channel, down, across) = (k / x.filter / y.filter, k / x.filter % y.filter, k % x.filter);
     let (rows_inside, columns_inside) = (inside(y, down), inside(x, across));
@@ -50,9 +57,11 @@ fn unfold(operands: &Operands, group: usize, rows: &[Row], k: usize, mut seen: &
             let from = &operands.input[plane * operands.problem.input_plane() + first..];
             let to = &mut part[start - columns.start..end - columns.start];
             if x.stride == 1 {
-                to.copy_from_slice(&from[..to.len()]);
+                T::widen_slice(&from[..to.len()], to);
             } else {
-                to.iter_mut().zip(from.iter().step_by(x.stride)).for_each(|(to, v)| *to = *v);
+                to.iter_mut()
+                    .zip(from.iter().step_by(x.stride))
+                    .for_each(|(to, v)| *to = v.widen());
             }
         }
         seen = rest;
@@ -70,13 +79,20 @@ fn source(axis: &Axis, output: usize, tap: usize) -> usize {
     output * axis.stride + tap * axis.dilation - axis.padding
 }
 
-pub(super) fn finish(operands: &Operands, place: &Place, sums: &[f32], output: &Output) {
+pub(super) fn finish<T: Float>(
+    operands: &Operands<T>,
+    place: &Place,
+    sums: &mut [f32],
+    output: &Output<T>,
+) {
     let (plane, channels) = (operands.problem.output_plane(), operands.problem.bank.channels());
     for (image, positions) in pieces(&place.pixels, plane) {
         let in_sums = image * plane + positions.start - place.pixels.start;
-        for (channel, sums) in place.channels.clone().zip(sums.chunks_exact(place.pixels.len())) {
+        for (channel, sums) in place.channels.clone().zip(sums.chunks_exact_mut(place.pixels.len()))
+        {
             let (scale, shift) = (operands.affine[2 * channel], operands.affine[2 * channel + 1]);
-            let values = sums[in_sums..][..positions.len()].iter().map(|sum| sum * scale + shift);
+            let values = &mut sums[in_sums..][..positions.len()];
+            values.iter_mut().for_each(|sum| *sum = *sum * scale + shift);
             let offset = (image * channels + channel) * plane + positions.start;
             // SAFETY: these positions lie within one plane of the output, and in this channel they
             // belong to no other task.

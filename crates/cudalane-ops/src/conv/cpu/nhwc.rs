@@ -6,6 +6,7 @@ use std::ops::Range;
 use rayon::prelude::*;
 
 use super::{Aligned, Operands, Output, Place, pieces};
+use crate::Float;
 use crate::conv::problem::{Axis, Bank, Problem};
 use crate::cpu_product::product;
 
@@ -25,8 +26,8 @@ pub(super) fn is_elementwise(bank: &Bank) -> bool {
 }
 
 /// Sets `sums` to those over the k in `run`.
-pub(super) fn multiply(
-    operands: &Operands,
+pub(super) fn multiply<T: Float>(
+    operands: &Operands<T>,
     place: &Place,
     run: Range<usize>,
     scratch: &mut Aligned,
@@ -45,13 +46,13 @@ pub(super) fn multiply(
     let filters = &operands.filters[run.start * bank.channels() + place.channels.start..];
 
     if is_elementwise(&bank) {
-        let padding = &*scratch.zeros(channels);
+        let padding: &[T] = bytemuck::cast_slice(scratch.zeros(channels));
         sums.fill(0.0);
         for (tap, weights) in run.zip(filters.chunks(bank.channels())) {
             for (sums, seen) in sums.chunks_exact_mut(channels).zip(under(tap)) {
                 let (seen, weights) = (&seen.unwrap_or(padding)[..channels], &weights[..channels]);
                 for channel in 0..channels {
-                    sums[channel] += seen[channel] * weights[channel];
+                    sums[channel] += seen[channel].widen() * weights[channel];
                 }
             }
         }
@@ -62,7 +63,7 @@ pub(super) fn multiply(
         let start = tap * bank.inputs + inputs.start - run.start;
         for (row, seen) in unfolded.chunks_exact_mut(run.len()).zip(under(tap)) {
             if let Some(seen) = seen {
-                row[start..][..inputs.len()].copy_from_slice(&seen[inputs.clone()]);
+                T::widen_slice(&seen[inputs.clone()], &mut row[start..][..inputs.len()]);
             }
         }
     }
@@ -93,12 +94,17 @@ impl Window {
     }
 }
 
-pub(super) fn finish(operands: &Operands, place: &Place, sums: &[f32], output: &Output) {
+pub(super) fn finish<T: Float>(
+    operands: &Operands<T>,
+    place: &Place,
+    sums: &mut [f32],
+    output: &Output<T>,
+) {
     let (affine, _) = operands.affine[2 * place.channels.start..].as_chunks();
-    for (pixel, sums) in place.pixels.clone().zip(sums.chunks_exact(place.channels.len())) {
-        let values = sums.iter().zip(affine).map(|(sum, [scale, shift])| sum * scale + shift);
+    for (pixel, sums) in place.pixels.clone().zip(sums.chunks_exact_mut(place.channels.len())) {
+        sums.iter_mut().zip(affine).for_each(|(sum, [scale, shift])| *sum = *sum * scale + shift);
         let offset = pixel * operands.problem.bank.channels() + place.channels.start;
         // SAFETY: these channels of this pixel belong to no other task.
-        unsafe { operands.store(output, offset, values) };
+        unsafe { operands.store(output, offset, sums) };
     }
 }

@@ -170,5 +170,5 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS)
   __syncwarp();
   output += tile.split * geometry.pixels * geometry.all_outputs();
   const Done done{staged, shared.affine, first_pixel, tile.first_filter};
-  done.write(0, tile.channels, {output, residual, relu != 0}, geometry);
+  done.write(0, tile.channels, Epilogue<f32>{output, residual, relu != 0}, geometry);
 }

@@ -61,7 +61,7 @@ struct Variant {
 static VARIANTS: LazyLock<Vec<Variant>> = LazyLock::new(|| {
     #[rustfmt::skip]
     let files = files![
-        "ampere.cu", "divisor.cuh", "epilogue.cuh", "fragments.cuh", "gather.cuh", "geometry.cuh",
+        "ampere.cu", "epilogue.cuh", "fragments.cuh", "gather.cuh", "geometry.cuh",
         "packed.cuh", "staged.cuh", "tiling.cuh",
     ];
     let variant = |shape: Shape, channels_last| {

@@ -100,25 +100,26 @@ struct Sums {
 // A place in one column of the input. `height` is zero if the column lies in the padding. The host
 // keeps the rows of a strip that overhangs the output below 2^31.
 struct Cursor {
-  const float* at;
+  const Element* at;
   u32 row;
   u32 height;
 
   // Reads the input or the padding's zero, and moves down. From plain C++ the compiler would work
   // out each address afresh.
   __device__ __forceinline__ float next(u32 rows, u64 row_stride) {
-    float value = 0.0f;
+    u32 bits = 0;
     asm volatile(
         "{\n"
         ".reg .pred inside;\n"
         "setp.lt.u32 inside, %2, %3;\n"
-        "@inside ld.global.f32 %0, [%1];\n"
+        "@inside ld.global.b%5 %0, [%1];\n"
         "add.u64 %1, %1, %4;\n"
         "}"
-        : "+f"(value), "+l"(at)
-        : "r"(row), "r"(height), "l"(rows * row_stride * sizeof(float)));
+        : "+r"(bits), "+l"(at)
+        : "r"(row), "r"(height), "l"(rows * row_stride * sizeof(Element)),
+          "n"(8 * int(sizeof(Element))));
     row += rows;
-    return value;
+    return widen(reinterpret_cast<const Element&>(bits));
   }
 };
 
@@ -166,7 +167,7 @@ __device__ __forceinline__ int k_of(int channel, int column, const Geometry& geo
   return (channel * (geometry.y.filter * geometry.x.filter) + column) * block + within;
 }
 
-__device__ __forceinline__ Sums sliding_sums(const float* input, const Strip& strip,
+__device__ __forceinline__ Sums sliding_sums(const Element* input, const Strip& strip,
                                              const Geometry& geometry) {
   const auto channel_at = [&](int k) {
     return geometry.filter_height.divide(geometry.filter_width.divide(k));
@@ -174,7 +175,7 @@ __device__ __forceinline__ Sums sliding_sums(const float* input, const Strip& st
   const int end = channel_at(strip.end);
   int channel = channel_at(strip.begin) + threadIdx.x % LANES, across = 0;
   const Window window = strip.window(0, geometry);
-  const float* corner = input + window.offset + channel * geometry.channel_stride();
+  const Element* corner = input + window.offset + channel * geometry.channel_stride();
   Sums totals;
 #pragma unroll 1
   while (channel < end) {
@@ -197,7 +198,7 @@ __device__ __forceinline__ Sums sliding_sums(const float* input, const Strip& st
   return totals;
 }
 
-__device__ __forceinline__ Sums spread_sums(const float* input, const Strip& strip,
+__device__ __forceinline__ Sums spread_sums(const Element* input, const Strip& strip,
                                             const Geometry& geometry) {
   Window windows[LENGTH];
 #pragma unroll
@@ -226,7 +227,7 @@ __device__ __forceinline__ Sums spread_sums(const float* input, const Strip& str
   return totals;
 }
 
-__device__ __forceinline__ Sums burst_sums(const float* input, const Strip& strip,
+__device__ __forceinline__ Sums burst_sums(const Element* input, const Strip& strip,
                                            const Geometry& geometry) {
   const Window window = strip.window(0, geometry);
   Sums totals;
@@ -257,9 +258,42 @@ __device__ __forceinline__ Sums burst_sums(const float* input, const Strip& stri
   return totals;
 }
 
+// Finishes and stores the sums of the strip's first `channels` channels.
+template <typename T>
+__device__ __forceinline__ void write(const Sums& sums, const Epilogue<T>& epilogue,
+                                      const float2 (&affines)[CHANNELS], int first_filter,
+                                      int channels, const Strip& strip, const Strips& strips,
+                                      const Geometry& geometry) {
+  const i64 plane = geometry.output_plane.value;
+  const i64 channel_stride = CHANNELS_LAST ? 1 : plane;
+  const i64 pixel_stride = CHANNELS_LAST ? geometry.all_outputs() : 1;
+  const i64 origin = strip.image * geometry.all_outputs() * plane + strip.position * pixel_stride;
+  const i64 step = strip.spacing * pixel_stride;
+  const int length = strips.spacing.divide(plane - strip.position + strip.spacing - 1);
+#pragma unroll
+  for (int c = 0; c < CHANNELS; ++c) {
+    if (c >= channels) break;
+    const i64 offset = origin + (first_filter + c) * channel_stride;
+    T added[LENGTH] = {};
+    if (epilogue.residual) {
+      const T* from = epilogue.residual + offset;
+#pragma unroll
+      for (int i = 0; i < LENGTH; ++i, from += step) {
+        if (i < length) added[i] = *from;
+      }
+    }
+    T* to = epilogue.output + offset;
+#pragma unroll
+    for (int i = 0; i < LENGTH; ++i, to += step) {
+      const T value = epilogue.finish(sums.at[c][i], affines[c], added[i]);
+      if (i < length) *to = value;
+    }
+  }
+}
+
 extern "C" __global__ void __launch_bounds__(THREADS, FEWEST_BLOCKS)
-    conv_direct(const float* input, const float* filters, const float2* affine,
-                const float* residual, float* output, u32 relu, const Geometry geometry,
+    conv_direct(const Element* input, const float* filters, const float2* affine,
+                const Element* residual, Element* output, u32 relu, const Geometry geometry,
                 const Strips strips) {
   wait_for_previous_kernel();
   allow_next_kernel();
@@ -295,31 +329,12 @@ extern "C" __global__ void __launch_bounds__(THREADS, FEWEST_BLOCKS)
     if (threadIdx.x % LANES > 0) return;
   }
 
-  output += blockIdx.y * geometry.pixels * geometry.all_outputs();
-  const Epilogue epilogue{output, residual, relu != 0};
-  const i64 plane = geometry.output_plane.value;
-  const i64 channel_stride = CHANNELS_LAST ? 1 : plane;
-  const i64 pixel_stride = CHANNELS_LAST ? geometry.all_outputs() : 1;
-  const i64 origin = strip.image * geometry.all_outputs() * plane + strip.position * pixel_stride;
-  const i64 step = strip.spacing * pixel_stride;
-  const int length = strips.spacing.divide(plane - strip.position + strip.spacing - 1);
-#pragma unroll
-  for (int c = 0; c < CHANNELS; ++c) {
-    if (c >= channels) break;
-    const i64 offset = origin + (first_filter + c) * channel_stride;
-    float added[LENGTH] = {};
-    if (residual) {
-      const float* from = residual + offset;
-#pragma unroll
-      for (int i = 0; i < LENGTH; ++i, from += step) {
-        if (i < length) added[i] = *from;
-      }
-    }
-    float* to = output + offset;
-#pragma unroll
-    for (int i = 0; i < LENGTH; ++i, to += step) {
-      const float value = epilogue.finish(sums.at[c][i], affines[c], added[i]);
-      if (i < length) *to = value;
-    }
+  const i64 split = blockIdx.y * geometry.pixels * geometry.all_outputs();
+  if (stores_elements(affine)) {
+    const Epilogue<Element> epilogue{output + split, residual, relu != 0};
+    write(sums, epilogue, affines, first_filter, channels, strip, strips, geometry);
+  } else {
+    write(sums, partial_sums(output, split), affines, first_filter, channels, strip, strips,
+          geometry);
   }
 }

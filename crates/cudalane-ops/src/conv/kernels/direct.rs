@@ -6,12 +6,13 @@ use std::sync::LazyLock;
 use bytemuck::{Pod, Zeroable};
 use cudalane::{Grid, Result, Value};
 
-use super::divisor::{DIVISOR, Divisor};
 use super::estimate::whole_call;
 use super::geometry::{AXIS, GEOMETRY, Geometry};
 use super::reduce::{self, Epilogue};
-use super::{Call, for_layout, splits};
+use super::{Call, for_images, splits};
 use crate::conv::problem::{LIMIT, Problem};
+use crate::divisor::{DIVISOR, Divisor};
+use crate::float::ElementType;
 use crate::jit::{self, Family, Twin, Unit, files, twin};
 use crate::plan::{Costs, SplitK, Target};
 
@@ -49,14 +50,15 @@ impl Strip {
 struct Variant {
     unit: Unit,
     strip: Strip,
-    channels_last: bool,
+    /// The element type, and whether it is NHWC.
+    images: (ElementType, bool),
 }
 
 static VARIANTS: LazyLock<Vec<Variant>> = LazyLock::new(|| {
     const STRIPS: Twin =
         twin!(Strips { inner_sets, spacing, bands, channel_sets, groups, count, k_per_split });
-    let files = files!["direct.cu", "divisor.cuh", "epilogue.cuh", "geometry.cuh"];
-    let variant = |strip: Strip, channels_last| {
+    let files = files!["direct.cu", "epilogue.cuh", "geometry.cuh"];
+    let variant = |strip: Strip, images| {
         let unit = Unit::new(Family::Portable, "conv-direct", files)
             .twins(&[DIVISOR, AXIS, GEOMETRY, STRIPS])
             .expects("THREADS", THREADS)
@@ -66,15 +68,25 @@ static VARIANTS: LazyLock<Vec<Variant>> = LazyLock::new(|| {
             .define("STRIP_LENGTH", strip.length)
             .define("STRIP_CHANNELS", strip.channels)
             .define("STRIP_LANES", strip.lanes);
-        Variant { unit: for_layout(unit, channels_last), strip, channels_last }
+        Variant { unit: for_images(unit, images), strip, images }
     };
     let burst = Strip { sliding: false, length: 1, channels: 1, lanes: 1 };
     let (spread, sliding) =
         (Strip { length: 4, ..burst }, Strip { sliding: true, length: 8, ..burst });
-    [(burst, false), (spread, false), (sliding, false), (burst, true), (sliding, true)]
+    let of_four = |(strip, last)| (Strip { channels: 4, ..strip }, last);
+    let singles =
+        [(burst, false), (spread, false), (sliding, false), (burst, true), (sliding, true)];
+    let all = singles.into_iter().flat_map(|one| [one, of_four(one)]);
+    let all = all.chain([(Strip { lanes: WARP, ..sliding }, true)]);
+    // In 16 bits, the tensor cores take most layers that have several channels in a group.
+    let few = singles
         .into_iter()
-        .flat_map(|(strip, last)| [1, 4].map(|channels| variant(Strip { channels, ..strip }, last)))
-        .chain([variant(Strip { lanes: WARP, ..sliding }, true)])
+        .filter(|(strip, _)| strip.length != spread.length)
+        .chain([(sliding, false), (sliding, true)].map(of_four));
+    let halves = few.flat_map(|one| ElementType::HALVES.map(|element| (one, element)));
+    all.map(|one| (one, ElementType::F32))
+        .chain(halves)
+        .map(|((strip, last), element)| variant(strip, (element, last)))
         .collect()
 });
 
@@ -107,8 +119,8 @@ pub struct Plan {
 pub fn plans(problem: &Problem, target: &Target) -> impl Iterator<Item = Plan> {
     let (Problem { batch, bank, .. }, plane) = (*problem, problem.output_plane());
     let Problem { y, x, .. } = problem.upright();
-    let variants = VARIANTS.iter().filter(move |Variant { strip, channels_last, .. }| {
-        *channels_last == bank.channels_last
+    let variants = VARIANTS.iter().filter(move |Variant { strip, images, .. }| {
+        *images == (target.element, bank.channels_last)
             && (!strip.sliding || y.stride * y.dilation <= MOST_STEP)
             && (strip.lanes == 1 || bank.inputs >= FEWEST_SHARED)
     });

@@ -13,6 +13,7 @@
 #pragma once
 
 #include "divisor.cuh"
+#include "element.cuh"
 
 // `padding` is that before the image. All of these, and the padded side, are at most 2^30.
 struct Axis {
@@ -111,9 +112,10 @@ __device__ __forceinline__ Tap tap_of(int k, const Geometry& geometry) {
 }
 
 // The input under `tap`, or the padding's zero.
-__device__ __forceinline__ float sample(const float* input, const Window& window, const Tap& tap,
+template <typename T>
+__device__ __forceinline__ float sample(const T* input, const Window& window, const Tap& tap,
                                         const Geometry& geometry) {
   const bool inside = geometry.y.holds(window.y + tap.row * geometry.y.dilation) &
                       geometry.x.holds(window.x + tap.column * geometry.x.dilation);
-  return inside ? input[window.offset + tap.offset] : 0.0f;
+  return inside ? widen(input[window.offset + tap.offset]) : 0.0f;
 }

@@ -2,8 +2,8 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use super::divisor::Divisor;
 use crate::conv::problem::{self, Problem};
+use crate::divisor::Divisor;
 use crate::jit::{Twin, twin};
 
 pub(super) const AXIS: Twin = twin!(Axis { input, output, filter, stride, padding, dilation });

@@ -171,7 +171,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS)
     }
     sync_warpgroup(warpgroup);
     const Done done{staged, affines, first_pixel, tile.first_filter};
-    done.write(begin, end, {output, residual, relu != 0}, geometry);
+    done.write(begin, end, Epilogue<f32>{output, residual, relu != 0}, geometry);
     // A block must keep its sums until its peers have read them.
     if (splits > 1) cluster_wait();
   }

@@ -73,7 +73,7 @@ struct Variant {
 static VARIANTS: LazyLock<Vec<Variant>> = LazyLock::new(|| {
     #[rustfmt::skip]
     let files = files![
-        "hopper.cu", "divisor.cuh", "epilogue.cuh", "fragments.cuh", "gather.cuh", "geometry.cuh",
+        "hopper.cu", "epilogue.cuh", "fragments.cuh", "gather.cuh", "geometry.cuh",
         "packed.cuh", "ring.cuh", "staged.cuh", "tiling.cuh",
     ];
     let variant = |shape: Shape, channels_last| {

@@ -73,7 +73,7 @@ pub fn pack(
     bank: &Bank,
     filters: View<f32>,
     target: &Target,
-) -> Result<Option<Buffer<f32>>> {
+) -> Result<Option<Buffer<u8>>> {
     let fewest = if target.forced().is_some() { 1 } else { FEWEST_WEIGHTS };
     let allowed = target.allows(Family::Ampere) || target.allows(Family::Hopper);
     if !(allowed && bank.outputs * bank.k >= fewest && fields_fit(bank)) {
@@ -83,7 +83,8 @@ pub fn pack(
     let weights = rows.saturating_mul(bank.k.next_multiple_of(K_GRANULE));
     let sizes = [weights, weights.saturating_mul(2)];
     // SAFETY: the kernel writes both parts of every padded weight.
-    unsafe { rearrange(stream, "conv_pack", (bank, filters), sizes).map(Some) }
+    let packed = unsafe { rearrange(stream, "conv_pack", (bank, filters), sizes) }?;
+    Ok(Some(packed.cast()?))
 }
 
 /// Queues the folding of a bias, and of a norm's γ, β, mean and variance, into `affine`.

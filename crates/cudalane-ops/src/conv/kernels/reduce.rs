@@ -1,25 +1,37 @@
 //! Split-K through a workspace of partial sums, which `reduce.cu` adds up.
 
+use std::sync::LazyLock;
+
 use cudalane::{Grid, Result, Value, View, ViewMut};
 
-use super::Call;
-use super::divisor::{DIVISOR, Divisor};
+use super::{Call, for_element};
 use crate::conv::problem::Problem;
+use crate::divisor::{DIVISOR, Divisor};
+use crate::float::ElementType;
 use crate::jit::{self, Family, Unit, files};
 use crate::plan::{SplitK, Target};
 
 /// The partial sums that a multiprocessor may have in the workspace.
 const MOST_SUMS: usize = 32 << 10;
 
-pub(super) static UNIT: Unit =
-    Unit::new(Family::Portable, "conv-reduce", files!["reduce.cu", "divisor.cuh", "epilogue.cuh"])
-        .twins(&[DIVISOR]);
+fn unit(element: ElementType) -> &'static Unit {
+    static UNITS: LazyLock<[Unit; 3]> = LazyLock::new(|| {
+        let files = files!["reduce.cu", "epilogue.cuh"];
+        let unit = Unit::new(Family::Portable, "conv-reduce", files).twins(&[DIVISOR]);
+        ElementType::ALL.map(|element| for_element(unit.clone(), element))
+    });
+    &UNITS[element as usize]
+}
 
-/// What a kernel does with its sums. Without `affine` it stores them as they are, split by split.
+pub(super) fn units() -> impl Iterator<Item = &'static Unit> {
+    ElementType::ALL.into_iter().map(unit)
+}
+
+/// What a kernel does with its sums. Without `affine` it stores them in f32, split by split.
 pub(super) struct Epilogue<'a> {
     pub affine: Option<View<'a, f32>>,
-    pub residual: Option<View<'a, f32>>,
-    pub output: ViewMut<'a, f32>,
+    pub residual: Option<View<'a, u8>>,
+    pub output: ViewMut<'a, u8>,
     pub relu: u32,
 }
 
@@ -36,15 +48,15 @@ pub(super) unsafe fn run(
     SplitK { splits, .. }: SplitK,
     launch: impl FnOnce(Epilogue) -> Result<()>,
 ) -> Result<()> {
-    let Call { stream, problem, affine, residual, output, relu, .. } = call;
-    let (relu, count) = (u32::from(relu), output.len());
+    let Call { stream, problem, element, affine, residual, output, relu, .. } = call;
+    let (relu, count) = (u32::from(relu), problem.outputs());
     if splits == 1 {
         return launch(Epilogue { affine: Some(affine), residual, output, relu });
     }
-    let kernel = jit::load(stream.device(), &UNIT, "conv_reduce")?;
+    let kernel = jit::load(stream.device(), unit(element), "conv_reduce")?;
     // SAFETY: `launch` writes it all, by the caller's promise.
     let mut sums = unsafe { stream.uninit::<f32>(splits * count) }?;
-    launch(Epilogue { affine: None, residual: None, output: sums.view_mut(), relu: 0 })?;
+    launch(Epilogue { affine: None, residual: None, output: sums.view_mut().cast()?, relu: 0 })?;
     let [channel_stride, _] = problem.bank.strides(problem.bank.channels(), problem.output_plane());
     let [stride, channels] =
         [channel_stride, problem.bank.channels()].map(|size| Value(Divisor::new(size)));

@@ -5,24 +5,12 @@
 #pragma once
 
 #include "packed.cuh"
+#include "tensor_map.cuh"
 #include "tiling.cuh"
 #include "tma.cuh"
 #include "wgmma.cuh"
 
 static_assert(ROW_BYTES == SWIZZLE_ROW_BYTES, "wgmma reads the packed rows as they are");
-
-// True in one lane of a whole warp.
-__device__ __forceinline__ bool elect_one() {
-  u32 elected;
-  asm volatile(
-      "{\n"
-      ".reg .pred elected;\n"
-      "elect.sync _|elected, 0xffffffff;\n"
-      "selp.u32 %0, 1, 0, elected;\n"
-      "}"
-      : "=r"(elected));
-  return elected;
-}
 
 // Each of the LENGTH stages holds K_BLOCKS k-blocks of CHANNELS rows.
 template <int WARPS, int CHANNELS, int K_BLOCKS, int LENGTH>

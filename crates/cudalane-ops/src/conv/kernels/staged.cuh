@@ -4,10 +4,13 @@
 #include "epilogue.cuh"
 #include "geometry.cuh"
 
-template <int WIDTH>
-struct alignas(WIDTH * sizeof(float)) Floats {
-  float at[WIDTH];
+template <typename T, int WIDTH>
+struct alignas(WIDTH * sizeof(T)) Vector {
+  T at[WIDTH];
 };
+
+template <int WIDTH>
+using Floats = Vector<float, WIDTH>;
 
 // Sums as [channel][pixel], that THREADS consecutive threads store. `affine` has the scale and
 // shift of the tile's channels.
@@ -23,13 +26,13 @@ struct Staged {
   int first_channel;
 
   // Stores the tile's channels from `begin` to `end`.
-  __device__ __forceinline__ void write(int begin, int end, const Epilogue& epilogue,
+  template <typename T>
+  __device__ __forceinline__ void write(int begin, int end, const Epilogue<T>& epilogue,
                                         const Geometry& geometry) const {
     if constexpr (CHANNELS_LAST) {
       write_across_channels(begin, end, epilogue, geometry);
-    } else if (geometry.output_plane.value % 4 == 0 &&
-               is_aligned(epilogue.output, sizeof(float4)) &&
-               is_aligned(epilogue.residual, sizeof(float4))) {
+    } else if (geometry.output_plane.value % 4 == 0 && is_aligned(epilogue.output, 4 * sizeof(T)) &&
+               is_aligned(epilogue.residual, 4 * sizeof(T))) {
       write_across_pixels<4>(begin, end, epilogue, geometry);
     } else {
       write_across_pixels<1>(begin, end, epilogue, geometry);
@@ -38,13 +41,14 @@ struct Staged {
 
   // Each thread keeps to WIDTH neighbouring pixels, and takes a few channels at a time so that
   // their loads are in flight together.
-  template <int WIDTH>
-  __device__ __forceinline__ void write_across_pixels(int begin, int end, const Epilogue& epilogue,
+  template <int WIDTH, typename T>
+  __device__ __forceinline__ void write_across_pixels(int begin, int end,
+                                                      const Epilogue<T>& epilogue,
                                                       const Geometry& geometry) const {
     constexpr int ACROSS = PIXELS / WIDTH;
     constexpr int DOWN = THREADS / ACROSS;
     constexpr int BATCH = WIDTH == 1 ? 8 : 4;
-    using Vector = Floats<WIDTH>;
+    using Outputs = Vector<T, WIDTH>;
 
     const int pixel = threadIdx.x % ACROSS * WIDTH;
     i64 image = first_pixel + pixel;
@@ -56,36 +60,39 @@ struct Staged {
 
 #pragma unroll 1
     for (; channel < end; channel += BATCH * DOWN, offset += BATCH * DOWN * plane) {
-      Vector added[BATCH] = {}, values[BATCH];
+      Outputs added[BATCH] = {};
+      Floats<WIDTH> values[BATCH];
       float2 affines[BATCH];
       if (epilogue.residual) {
 #pragma unroll
         for (int i = 0; i < BATCH; ++i) {
-          const float* from = epilogue.residual + offset + i * DOWN * plane;
-          if (channel + i * DOWN < end) added[i] = *reinterpret_cast<const Vector*>(from);
+          const T* from = epilogue.residual + offset + i * DOWN * plane;
+          if (channel + i * DOWN < end) added[i] = *reinterpret_cast<const Outputs*>(from);
         }
       }
 #pragma unroll
       for (int i = 0; i < BATCH; ++i) {
         const int row = min(channel + i * DOWN, end - 1);
-        values[i] = *reinterpret_cast<const Vector*>(sums + row * PITCH + pixel);
+        values[i] = *reinterpret_cast<const Floats<WIDTH>*>(sums + row * PITCH + pixel);
         affines[i] = affine[row];
       }
 #pragma unroll
       for (int i = 0; i < BATCH; ++i) {
+        Outputs finished;
 #pragma unroll
         for (int j = 0; j < WIDTH; ++j) {
-          values[i].at[j] = epilogue.finish(values[i].at[j], affines[i], added[i].at[j]);
+          finished.at[j] = epilogue.finish(values[i].at[j], affines[i], added[i].at[j]);
         }
-        float* to = epilogue.output + offset + i * DOWN * plane;
-        if (channel + i * DOWN < end) *reinterpret_cast<Vector*>(to) = values[i];
+        T* to = epilogue.output + offset + i * DOWN * plane;
+        if (channel + i * DOWN < end) *reinterpret_cast<Outputs*>(to) = finished;
       }
     }
   }
 
   // Neighbouring threads take neighbouring channels, each for a run of pixels.
+  template <typename T>
   __device__ __forceinline__ void write_across_channels(int begin, int end,
-                                                        const Epilogue& epilogue,
+                                                        const Epilogue<T>& epilogue,
                                                         const Geometry& geometry) const {
     constexpr int ACROSS = CHANNELS < WARP ? CHANNELS : WARP;
     constexpr int RUN = PIXELS * ACROSS / THREADS;
@@ -100,9 +107,9 @@ struct Staged {
 #pragma unroll 1
       for (int channel = begin + threadIdx.x % ACROSS; channel < end; channel += ACROSS) {
         const i64 offset = origin + static_cast<u64>(done) * stride + channel;
-        float added[BATCH] = {};
+        T added[BATCH] = {};
         if (epilogue.residual) {
-          const float* from = epilogue.residual + offset;
+          const T* from = epilogue.residual + offset;
 #pragma unroll
           for (int i = 0; i < BATCH; ++i, from += stride) {
             if (done + i < length) added[i] = *from;
@@ -113,10 +120,10 @@ struct Staged {
         Floats<4> values[BATCH / 4];
 #pragma unroll
         for (int i = 0; i < BATCH / 4; ++i) values[i] = row[i];
-        float* to = epilogue.output + offset;
+        T* to = epilogue.output + offset;
 #pragma unroll
         for (int i = 0; i < BATCH; ++i, to += stride) {
-          const float value = epilogue.finish(values[i / 4].at[i % 4], own, added[i]);
+          const T value = epilogue.finish(values[i / 4].at[i % 4], own, added[i]);
           if (done + i < length) *to = value;
         }
       }

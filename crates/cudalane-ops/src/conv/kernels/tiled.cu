@@ -17,7 +17,7 @@ constexpr int THREAD_QUADS = 2;
 constexpr int THREADS_ACROSS = TILE_PIXELS / (THREAD_QUADS * QUAD);
 constexpr int THREAD_CHANNELS = TILE_CHANNELS * THREADS_ACROSS / THREADS;
 constexpr int K_BLOCK = 16;
-constexpr i64 FLOAT_BYTES = sizeof(float);
+constexpr i64 INPUT_BYTES = sizeof(Element);
 constexpr int RUN = THREADS;
 // How many inputs and weights a thread moves in a k-block.
 constexpr int INPUTS = K_BLOCK * TILE_PIXELS / THREADS;
@@ -32,13 +32,13 @@ struct alignas(16) Place {
   i64 bytes;
 
   __device__ static Place of(const Window& window) {
-    return {static_cast<u32>(window.y), static_cast<u32>(window.x), window.offset * FLOAT_BYTES};
+    return {static_cast<u32>(window.y), static_cast<u32>(window.x), window.offset * INPUT_BYTES};
   }
 
   // A tap that does not exist lies below every image.
   __device__ static Place of(const Tap& tap, bool exists, const Geometry& geometry) {
     const u32 down = tap.row * geometry.y.dilation, across = tap.column * geometry.x.dilation;
-    return {exists ? down : 1u << 31, across, tap.offset * FLOAT_BYTES};
+    return {exists ? down : 1u << 31, across, tap.offset * INPUT_BYTES};
   }
 };
 
@@ -63,12 +63,12 @@ using Sums = Floats<QUAD>[THREAD_CHANNELS][THREAD_QUADS];
 // read neighbouring elements. So in NCHW a thread keeps to one pixel of the input and one k of the
 // filters, and in NHWC to one k of the input and one filter.
 struct Loader {
-  const float* input;
+  const Element* input;
   const float* filters;
   Place own_window;
   const Place* windows;
   int channels;
-  float inputs[INPUTS];
+  Element inputs[INPUTS];
   float weights[WEIGHTS];
 
   __device__ static int input_pixel(int i) {
@@ -90,8 +90,8 @@ struct Loader {
   }
 
   // Follow with a block barrier.
-  __device__ Loader(const float* input, const float* all_filters, Place* windows, const Tile& tile,
-                    const Geometry& geometry)
+  __device__ Loader(const Element* input, const float* all_filters, Place* windows,
+                    const Tile& tile, const Geometry& geometry)
       : input(input), windows(windows), channels(tile.channels) {
     own_window = Place::of(
         window_of<i64>(tile.first_pixel + threadIdx.x % TILE_PIXELS, tile.group, geometry));
@@ -108,7 +108,7 @@ struct Loader {
       const Place window = CHANNELS_LAST ? windows[input_pixel(i)] : own_window;
       const bool inside = geometry.y.holds(window.y + tap.y) & geometry.x.holds(window.x + tap.x);
       const u8* from = reinterpret_cast<const u8*>(input) + window.bytes + tap.bytes;
-      inputs[i] = inside ? *reinterpret_cast<const float*>(from) : 0.0f;
+      inputs[i] = inside ? *reinterpret_cast<const Element*>(from) : Element{};
     }
     const i64 gap = CHANNEL_GAP * geometry.filter_stride() + K_GAP * geometry.weight_stride();
 #pragma unroll
@@ -123,7 +123,7 @@ struct Loader {
     for (int i = 0; i < INPUTS; ++i) {
       const u32 pixel = input_pixel(0), ahead = CHANNELS_LAST ? i : 0;
       buffer.inputs[input_k(i)][pixel / QUAD + ahead / QUAD].at[pixel % QUAD + ahead % QUAD] =
-          inputs[i];
+          widen(inputs[i]);
     }
 #pragma unroll
     for (int i = 0; i < WEIGHTS; ++i) {
@@ -157,8 +157,8 @@ __device__ __forceinline__ void multiply(Sums& sums, const Buffer& buffer) {
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, 2)
-    conv_tiled(const float* input, const float* filters, const float2* affine,
-               const float* residual, float* output, u32 relu, const Geometry geometry,
+    conv_tiled(const Element* input, const float* filters, const float2* affine,
+               const Element* residual, Element* output, u32 relu, const Geometry geometry,
                const Tiling tiling) {
   __shared__ Memory memory;
   const Tile tile = this_tile<TILE_PIXELS, TILE_CHANNELS>(geometry, tiling);
@@ -200,7 +200,12 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
     memory.sums[threadIdx.x / THREADS_ACROSS * THREAD_CHANNELS + c][thread_quad(q)] = totals[c][q];
   }
   __syncthreads();
-  output += tile.split * geometry.pixels * geometry.all_outputs();
+  const i64 split = tile.split * geometry.pixels * geometry.all_outputs();
   const Done staged{memory.sums[0][0].at, affines, tile.first_pixel, tile.first_filter};
-  staged.write(0, tile.channels, {output, residual, relu != 0}, geometry);
+  if (stores_elements(affine)) {
+    staged.write(0, tile.channels, Epilogue<Element>{output + split, residual, relu != 0},
+                 geometry);
+  } else {
+    staged.write(0, tile.channels, partial_sums(output, split), geometry);
+  }
 }

@@ -9,8 +9,9 @@ use super::estimate::{Schedule, whole_call};
 use super::geometry::Geometry;
 use super::reduce::{self, Epilogue};
 use super::tiling::{TWINS, Tiling};
-use super::{Call, for_layout};
+use super::{Call, for_images};
 use crate::conv::problem::Problem;
+use crate::float::ElementType;
 use crate::jit::{self, Family, Unit, files};
 use crate::plan::{Costs, Target};
 
@@ -26,20 +27,28 @@ const MOST_SPLIT_WAVES: usize = 2;
 struct Variant {
     unit: Unit,
     channels: usize,
-    channels_last: bool,
+    /// The element type, and whether it is NHWC.
+    images: (ElementType, bool),
 }
 
-static VARIANTS: LazyLock<[Variant; 4]> = LazyLock::new(|| {
+static VARIANTS: LazyLock<Vec<Variant>> = LazyLock::new(|| {
     #[rustfmt::skip]
     let files = files![
-        "tiled.cu", "divisor.cuh", "epilogue.cuh", "geometry.cuh", "staged.cuh", "tiling.cuh",
+        "tiled.cu", "epilogue.cuh", "geometry.cuh", "staged.cuh", "tiling.cuh",
     ];
-    [(64, false), (16, false), (64, true), (16, true)].map(|(channels, channels_last)| {
+    let variant = |(channels, element), channels_last| {
         let unit = Unit::new(Family::Portable, "conv-tiled", files).twins(TWINS);
         let unit = unit.expects("THREADS", THREADS).expects("TILE_PIXELS", TILE_PIXELS);
-        let unit = for_layout(unit.define("TILE_CHANNELS", channels), channels_last);
-        Variant { unit, channels, channels_last }
-    })
+        let images = (element, channels_last);
+        Variant {
+            unit: for_images(unit.define("TILE_CHANNELS", channels), images),
+            channels,
+            images,
+        }
+    };
+    let kinds = ElementType::ALL.map(|element| (64, element));
+    let kinds = kinds.into_iter().chain([(16, ElementType::F32)]);
+    kinds.flat_map(|kind| [false, true].map(|last| variant(kind, last))).collect()
 });
 
 pub(super) fn units() -> impl Iterator<Item = &'static Unit> {
@@ -53,7 +62,8 @@ pub struct Plan {
 }
 
 pub fn plans(problem: &Problem, target: &Target) -> impl Iterator<Item = Plan> {
-    let variants = VARIANTS.iter().filter(|one| one.channels_last == problem.bank.channels_last);
+    let variants =
+        VARIANTS.iter().filter(|one| one.images == (target.element, problem.bank.channels_last));
     let plans = variants.flat_map(|variant| {
         let tilings = Tiling::all(problem, [TILE_PIXELS, variant.channels], SPLITS);
         tilings.map(move |tiling| Plan { variant, tiling })

@@ -2,22 +2,20 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use super::divisor::{DIVISOR, Divisor};
 use super::geometry::{AXIS, GEOMETRY};
 use crate::conv::problem::Problem;
+use crate::divisor::{DIVISOR, Divisor};
 use crate::jit::{Twin, twin};
 use crate::plan::SplitK;
 
 /// Splits start on a multiple of this, to which packed filters are padded.
 pub(super) const K_GRANULE: usize = 32;
 
+pub(super) const TILING: Twin =
+    twin!(Argument as Tiling { splits, channel_tiles, pixel_tiles, k_per_split });
+
 /// The structs that a tiled kernel is given.
-pub(super) const TWINS: &[Twin] = &[
-    DIVISOR,
-    AXIS,
-    GEOMETRY,
-    twin!(Argument as Tiling { splits, channel_tiles, pixel_tiles, k_per_split }),
-];
+pub(super) const TWINS: &[Twin] = &[DIVISOR, AXIS, GEOMETRY, TILING];
 
 #[derive(Clone, Copy)]
 pub(super) struct Tiling {
