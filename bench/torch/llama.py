@@ -2,7 +2,7 @@
 
 FOLDER receives a model with seeded weights, as transformers saves it, and `reference.safetensors`.
 That holds `tokens` of [32, 513], and transformers' logits after the 512th and the 513th of each
-row, in f32 and in bf16. `peer.jsonl` receives the times.
+row, computed in f64 and in bf16. `peer.jsonl` receives the times.
 """
 
 import argparse
@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import torch
 import torch._inductor.config
-from common import Measurement, allow_tf32, median_ms, relative_error
+from common import Measurement, median_ms, relative_error
 from safetensors.torch import save_file
 from torch import Tensor
 from torch.nn import functional
@@ -96,7 +96,7 @@ def use_exact_angles(model: LlamaForCausalLM) -> RemovableHandle:
     # The frequencies that transformers has scaled are too low for their rounding to matter.
     frequencies = torch.where(torch.isclose(given, plain, rtol=1e-5, atol=0), plain, given)
     angles = torch.arange(PROMPT + 1, device="cuda")[None, :, None] * frequencies.repeat(2)
-    return rotary.register_forward_hook(lambda *_: (angles.cos().float(), angles.sin().float()))
+    return rotary.register_forward_hook(lambda *_: (angles.cos(), angles.sin()))
 
 
 def fuse(model: LlamaForCausalLM) -> list[Layer]:
@@ -202,18 +202,17 @@ def main() -> None:
     torch.manual_seed(0)
     torch.set_grad_enabled(False)
     torch._inductor.config.coordinate_descent_tuning = True
-    allow_tf32(False)
     model = build(arguments.model)
     store_as(model, torch.bfloat16)
     model.save_pretrained(folder, max_shard_size="1GB")
     tokens = torch.randint(model.config.vocab_size, (BATCH, PROMPT + 1), device="cuda")
     rounded = model(tokens, logits_to_keep=2, use_cache=True)
-    store_as(model, torch.float32)
+    store_as(model, torch.float64)
     with use_exact_angles(model):
         exact = model(tokens, logits_to_keep=2, use_cache=False).logits
     store_as(model, torch.bfloat16)
-    reference = {"tokens": tokens.int(), "logits.f32": exact, "logits.bf16": rounded.logits.float()}
-    save_file(reference, folder / "reference.safetensors")
+    logits = {"logits.f64": exact.float(), "logits.bf16": rounded.logits.float()}
+    save_file({"tokens": tokens.int(), **logits}, folder / "reference.safetensors")
 
     history = [(layer.keys, layer.values) for layer in rounded.past_key_values.layers]
     steps = {
@@ -223,8 +222,8 @@ def main() -> None:
     }
     with (folder / "peer.jsonl").open("w") as file, contextlib.redirect_stdout(file):
         for case, (given, start, expected) in {} if arguments.untimed else steps.items():
-            replay, logits = capture(model, given.contiguous(), start, history)
-            error = relative_error(logits(), expected.double())
+            replay, run = capture(model, given.contiguous(), start, history)
+            error = relative_error(run(), expected)
             Measurement(case, "torch.compile", median_ms(replay), error).print(as_json=True)
 
 

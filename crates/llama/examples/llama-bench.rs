@@ -82,7 +82,7 @@ fn on_gpu(stream: &Stream, folder: &Path, config: &Config, weights: &Weights) ->
     let reference = Reference::read(folder, config.vocabulary)?;
     let (_, errors) = reference.run(stream, &Model::<f32>::load(stream, config, weights)?, 2)?;
     eprintln!(
-        "In f32, prefill and decode are {:.1e} and {:.1e} from transformers",
+        "In f32, prefill and decode are {:.1e} and {:.1e} from transformers in f64",
         errors[0], errors[1]
     );
     ensure!(errors.iter().all(|&error| error <= F32_LIMIT), "the f32 logits are wrong");
@@ -151,7 +151,7 @@ fn on_cpu(stream: &Stream, _: &Path, config: &Config, weights: &Weights) -> Resu
     Ok(vec![Case { name: "CPU decode, batch 1".into(), ms, error: Some(error), peers }])
 }
 
-/// Rows of tokens, and transformers' logits for the last two of each: in f32, and in bf16.
+/// Rows of tokens, and transformers' logits for the last two of each, computed in f64 and in bf16.
 struct Reference {
     tokens: Vec<Vec<u32>>,
     exact: Vec<f32>,
@@ -167,7 +167,7 @@ impl Reference {
         let tokens: Vec<u32> = pod_collect_to_vec(file.tensor("tokens")?.data());
         Ok(Self {
             tokens: tokens.chunks(PROMPT + 1).map(Vec::from).collect(),
-            exact: pod_collect_to_vec(file.tensor("logits.f32")?.data()),
+            exact: pod_collect_to_vec(file.tensor("logits.f64")?.data()),
             rounded: pod_collect_to_vec(file.tensor("logits.bf16")?.data()),
             vocabulary,
         })
