@@ -5,6 +5,7 @@ use cudalane::Grid;
 use super::shape::Shape;
 use super::team::{self, MOST_BLOCKS, MOST_THREADS, Team, WARP};
 use super::width;
+use crate::Float;
 use crate::float::ElementType;
 use crate::jit::{Family, Unit};
 use crate::plan::Target;
@@ -34,11 +35,28 @@ impl Holding {
 }
 
 /// The vectors that a thread holds, unless it is in a cluster or has just one.
-pub(super) const HELD: usize = 4;
+const HELD: usize = 4;
 /// Up to this many chunks for each multiprocessor, latency counts for more than bandwidth.
 const FEW_CHUNKS: usize = 2048;
 /// A cluster's blocks have about so many threads, or up to twice that once it is at its largest.
 const CLUSTERED_THREADS: usize = 256;
+
+/// The width in which `cut.cuh` can read rows that need not be aligned. That is a vector if each row of
+/// the `outputs` is as far off as its input, and is long enough for its team to have a thread for
+/// each loose element.
+pub(super) fn cut_width<T: Float>(
+    shape: Shape,
+    [x_stride, out_stride]: [usize; 2],
+    x: u64,
+    outputs: impl IntoIterator<Item = u64>,
+) -> usize {
+    let vector = width::vector(T::ELEMENT_TYPE);
+    let widest = if shape.columns / (vector * HELD) >= 2 * vector { vector } else { 1 };
+    let strides = [x_stride.abs_diff(out_stride)];
+    outputs
+        .into_iter()
+        .fold(widest, |width, out| width::or_one::<T>(width, &strides, &[x.abs_diff(out)]))
+}
 
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Variant {
@@ -77,9 +95,13 @@ impl Variant {
         (Self { element: target.element, holding }, team.grid(shape.rows, 1))
     }
 
+    pub fn has_vectors(self) -> bool {
+        self.holding != Holding::Elements
+    }
+
     pub fn unit(self, of_family: impl FnOnce(Family) -> Unit) -> Unit {
         let Self { element, holding } = self;
-        let width = if holding == Holding::Elements { 1 } else { width::vector(element) };
+        let width = if self.has_vectors() { width::vector(element) } else { 1 };
         team::unit(holding == Holding::Clustered, |family| {
             of_family(family)
                 .element(element)

@@ -56,7 +56,7 @@ fn results<T: Float>(stream: &Stream, columns: usize, kernels: Kernels) -> Resul
 
 fn matches_the_cpu<T: Float>(tolerance: f32) -> Outcome {
     let (gpu, cpu) = (Device::cuda(0)?.stream()?, Device::cpu().stream()?);
-    let lengths = [96, 333, 8208, 70_032].map(|columns| (columns, Kernels::Auto));
+    let lengths = [96, 333, 1002, 8208, 40_002, 70_032].map(|columns| (columns, Kernels::Auto));
     for (columns, kernels) in lengths.into_iter().chain([(33_003, Kernels::Portable)]) {
         let [actual, expected] = [&gpu, &cpu].map(|stream| results::<T>(stream, columns, kernels));
         let is_close = |(a, b): (f32, f32)| (a - b).abs() <= tolerance * (1.0 + b.abs());

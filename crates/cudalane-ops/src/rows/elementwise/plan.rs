@@ -15,6 +15,7 @@ use crate::rows::{sources, width};
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 struct Argument {
+    columns: usize,
     a_stride: usize,
     b_stride: usize,
     out_stride: usize,
@@ -28,19 +29,23 @@ struct Argument {
 const TWINS: &[Twin] = &[
     Tiling::TWIN,
     twin!(Argument as Problem {
-        a_stride, b_stride, out_stride, scale, offset, function, combination,
+        columns, a_stride, b_stride, out_stride, scale, offset, function, combination,
     }),
 ];
+
+/// Rows that are not aligned are still read in vectors from this many of them.
+const FEWEST_LOOSE_VECTORS: usize = 16;
 
 /// The chunks of each thread.
 fn batch(width: usize) -> usize {
     if width == 1 { 8 } else { 2 }
 }
 
-fn unit((element, width): (ElementType, usize)) -> Unit {
+fn unit(element: ElementType, width: usize, is_loose: bool) -> Unit {
     let unit =
         Unit::new(Family::Portable, "rows-elementwise", sources!["elementwise.cu", "function.cuh"]);
     let unit = unit.element(element).define("WIDTH", width).define("BATCH", batch(width));
+    let unit = unit.define("LOOSE", u8::from(is_loose));
     let functions = Function::ENUMERATORS.map(|(name, it)| (name, Function::number(it) as usize));
     let operators = Operator::ENUMERATORS.map(|(name, it)| (name, it as usize));
     let enumerators = functions.into_iter().chain(operators);
@@ -48,7 +53,8 @@ fn unit((element, width): (ElementType, usize)) -> Unit {
 }
 
 pub(crate) fn units() -> impl Iterator<Item = Unit> {
-    width::variants(width::vector).map(unit)
+    let loose = ElementType::ALL.map(|element| unit(element, width::vector(element), true));
+    width::variants(width::vector).map(|(element, width)| unit(element, width, false)).chain(loose)
 }
 
 /// The elements that fill 16 bytes in the wider of two types.
@@ -105,15 +111,28 @@ pub(super) fn run<T: Float>(
         let (a, b, out) = (a?, b?, out.slice_mut(start..)?);
         let sizes = [shape.columns, a_stride, b_stride, out_stride];
         let addresses = [a, b, Some(out.view())].map(|view| view.map_or(0, |it| it.address()));
-        let width = width::or_one::<T>(vector, &sizes, &addresses);
-        let kernel = jit::load(stream.device(), &unit((T::ELEMENT_TYPE, width)), "elementwise")?;
-        let [chunks, a_stride, b_stride, out_stride] = sizes.map(|size| size / width);
-        let (tiling, grid) = Tiling::new(shape.rows, chunks, batch(width));
+        let (Shape { rows, columns }, aligned) =
+            (shape, width::or_one::<T>(vector, &sizes, &addresses));
+        let is_loose = aligned == 1 && columns >= FEWEST_LOOSE_VECTORS * vector;
+        // A loose row may start at the last element of a chunk.
+        let (width, lead) = if is_loose { (vector, vector - 1) } else { (aligned, 0) };
+        let kernel =
+            jit::load(stream.device(), &unit(T::ELEMENT_TYPE, width, is_loose), "elementwise")?;
+        let (tiling, grid) = Tiling::new(rows, (lead + columns).div_ceil(width), batch(width));
         let Formula { scale, offset, function, operator } = *formula;
         let (function, combination) = (Function::number(function), operator as u32);
-        let argument =
-            Argument { a_stride, b_stride, out_stride, scale, offset, function, combination };
-        // SAFETY: the problem stays within its buffers, whose rows are whole aligned chunks.
+        let argument = Argument {
+            columns,
+            a_stride,
+            b_stride,
+            out_stride,
+            scale,
+            offset,
+            function,
+            combination,
+        };
+        // SAFETY: the problem stays within its buffers, whose rows are whole aligned chunks unless
+        // the kernel is the one for loose rows.
         unsafe { stream.launch(&kernel, grid, (a, b, out, Value(tiling), Value(argument))) }
     })
 }

@@ -18,7 +18,9 @@ struct alignas(sizeof(T) * LENGTH) Chunk {
   static constexpr bool PAIRED = sizeof(T) == 2 && LENGTH > 1;
   static constexpr int WORDS = PAIRED ? LENGTH / 2 : LENGTH;
 
-  typename WordOf<T, PAIRED>::Type words[WORDS];
+  using Word = typename WordOf<T, PAIRED>::Type;
+
+  Word words[WORDS];
 
   __device__ __forceinline__ float operator[](int i) const {
     if constexpr (PAIRED) {
@@ -41,6 +43,28 @@ struct alignas(sizeof(T) * LENGTH) Chunk {
         chunk.words[i] = narrow<T>(value(i));
       }
     }
+    return chunk;
+  }
+
+  // The chunk at any address. It reads nothing but its own elements.
+  static __device__ __forceinline__ Chunk unaligned(const T* from) {
+    if (is_aligned(from, sizeof(Chunk))) return *reinterpret_cast<const Chunk*>(from);
+    Chunk chunk;
+    if constexpr (PAIRED) {
+      if (!is_aligned(from, sizeof(u32))) {
+        const u32* inner = reinterpret_cast<const u32*>(from + 1);
+        u32 before = u32(from[0].bits) << 16;
+#pragma unroll
+        for (int i = 0; i < WORDS; ++i) {
+          const u32 after = i + 1 < WORDS ? inner[i] : from[LENGTH - 1].bits;
+          chunk.words[i] = __byte_perm(before, after, 0x5432);
+          before = after;
+        }
+        return chunk;
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < WORDS; ++i) chunk.words[i] = reinterpret_cast<const Word*>(from)[i];
     return chunk;
   }
 

@@ -9,10 +9,10 @@ struct Cut {
   u32 head, loose;
   u64 chunks;
 
-  __device__ __forceinline__ Cut(const ELEMENT* row, u64 columns) {
-    head = min(-(reinterpret_cast<u64>(row) / sizeof(ELEMENT)) % WIDTH, columns);
+  __device__ __forceinline__ Cut(const ELEMENT* row, u64 columns, bool can_be_loose = true) {
+    head = can_be_loose ? min(-(reinterpret_cast<u64>(row) / sizeof(ELEMENT)) % WIDTH, columns) : 0;
     chunks = (columns - head) / WIDTH;
-    loose = head + (columns - head) % WIDTH;
+    loose = can_be_loose ? head + (columns - head) % WIDTH : 0;
   }
 
   // Where loose element `i` is.

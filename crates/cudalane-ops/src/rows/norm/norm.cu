@@ -2,13 +2,17 @@
 //
 // A team loads its row, adds the residual and stores that sum, takes the mean if the norm is
 // centred, then the mean square about it, and writes the result.
+//
+// Unless LOOSE is 1, every array's rows are whole, aligned chunks. If it is, a row of the output
+// and of the residual is as far from alignment as that of the input, and the team has a thread for
+// each loose element.
 
+#include "cut.cuh"
 #include "held_row.cuh"
 #include "summary.cuh"
 
-// Lengths and strides are in chunks.
 struct Problem {
-  u64 rows, chunks, x_stride, out_stride;
+  u64 rows, columns, x_stride, out_stride;
   float epsilon;
   u32 is_centred;
 };
@@ -37,48 +41,73 @@ __device__ __forceinline__ void add_residual(HeldRow& row, Piece* residual) {
   row.source = residual;
 }
 
-// The weights and biases of one chunk.
+// The weights and biases of LENGTH columns.
+template <int LENGTH>
 struct Affine {
-  Piece weight = Piece::filled(1.0f);
-  Piece bias = Piece::filled(-0.0f);
+  using Values = Chunk<ELEMENT, LENGTH>;
 
-  __device__ __forceinline__ void load(const Piece* weights, const Piece* biases, u64 at) {
-    if (weights) weight = weights[at];
-    if (biases) bias = biases[at];
+  Values weight = Values::filled(1.0f);
+  Values bias = Values::filled(-0.0f);
+
+  static __device__ __forceinline__ Values at(const ELEMENT* from) {
+    return LOOSE ? Values::unaligned(from) : *reinterpret_cast<const Values*>(from);
+  }
+
+  __device__ __forceinline__ void load(const ELEMENT* weights, const ELEMENT* biases, u64 column) {
+    if (weights) weight = at(weights + column);
+    if (biases) bias = at(biases + column);
+  }
+
+  __device__ __forceinline__ Values apply(const Values& x, float mean, float scale) const {
+    return Values::of([&](int i) { return fmaf((x[i] - mean) * scale, weight[i], bias[i]); });
   }
 };
 
 extern "C" __global__ void __launch_bounds__(1024, 1)
-    norm_rows(const Piece* x, const Piece* weights, const Piece* biases, Piece* residual,
-              Piece* out, const Problem problem) {
+    norm_rows(const ELEMENT* x, const ELEMENT* weights, const ELEMENT* biases, ELEMENT* residual,
+              ELEMENT* out, const Problem problem) {
   allow_next_kernel();
   const Team team{};
-  HeldRow row{team, x + team.row * problem.x_stride, team.row < problem.rows ? problem.chunks : 0};
+  x += team.row * problem.x_stride;
+  const Cut cut(x, team.row < problem.rows ? problem.columns : 0, LOOSE);
+  HeldRow row{team, reinterpret_cast<const Piece*>(x + cut.head), cut.chunks};
+  const bool has_loose = team.rank < cut.loose;
   const u64 start = team.row * problem.out_stride;
-  const float share = 1.0f / float(problem.chunks * WIDTH);
+  const float share = 1.0f / float(problem.columns);
 
   wait_for_previous_kernel();
+  auto loose = Chunk<ELEMENT, 1>::filled(0.0f);
+  if (has_loose) loose.words[0] = x[cut.column(team.rank)];
   row.load();
   // With registers to spare, everything comes in one round trip.
-  Affine affine;
-  if (HELD == 1 && row.has(0)) affine.load(weights, biases, row.place(0));
-  if (residual) add_residual(row, residual + start);
+  Affine<WIDTH> affine;
+  if (HELD == 1 && row.has(0)) affine.load(weights, biases, cut.head + row.place(0) * WIDTH);
+  if (residual) {
+    add_residual(row, reinterpret_cast<Piece*>(residual + start + cut.head));
+    ELEMENT* sum = residual + start + cut.column(team.rank);
+    if (has_loose) *sum = loose.words[0] = narrow<ELEMENT>(loose[0] + widen(*sum));
+  }
 
   float mean = 0.0f;
   if (problem.is_centred) {
+    mean = loose[0];
     row.for_each([&](const Piece& chunk, u64) { mean += chunk.sum([](float x) { return x; }); });
     mean = team.merge<0>(Sum{mean}).value * share;
   }
-  float squares = 0.0f;
-  row.for_each([&](const Piece& chunk, u64) {
-    squares += chunk.sum([&](float x) { return (x - mean) * (x - mean); });
-  });
+  const auto square = [&](float x) { return (x - mean) * (x - mean); };
+  float squares = has_loose ? square(loose[0]) : 0.0f;
+  row.for_each([&](const Piece& chunk, u64) { squares += chunk.sum(square); });
   const float scale = rsqrtf(team.merge<1>(Sum{squares}).value * share + problem.epsilon);
 
+  if (has_loose) {
+    Affine<1> own;
+    own.load(weights, biases, cut.column(team.rank));
+    out[start + cut.column(team.rank)] = own.apply(loose, mean, scale).words[0];
+  }
+  Piece* pieces = reinterpret_cast<Piece*>(out + start + cut.head);
   row.for_each([&](const Piece& chunk, u64 at) {
-    if (HELD > 1) affine.load(weights, biases, at);
-    out[start + at] = Piece::of(
-        [&](int i) { return fmaf((chunk[i] - mean) * scale, affine.weight[i], affine.bias[i]); });
+    if (HELD > 1) affine.load(weights, biases, cut.head + at * WIDTH);
+    pieces[at] = affine.apply(chunk, mean, scale);
   });
   team.leave();
 }

@@ -7,14 +7,15 @@ use super::{NormTerms, Problem};
 use crate::Float;
 use crate::jit::{self, Twin, Unit, twin};
 use crate::plan::Target;
-use crate::rows::held_row::Variant;
+use crate::rows::held_row::{self, Variant};
+use crate::rows::shape::Shape;
 use crate::rows::{sources, width};
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 struct Argument {
     rows: usize,
-    chunks: usize,
+    columns: usize,
     x_stride: usize,
     out_stride: usize,
     epsilon: f32,
@@ -22,14 +23,16 @@ struct Argument {
 }
 
 const TWINS: &[Twin] =
-    &[twin!(Argument as Problem { rows, chunks, x_stride, out_stride, epsilon, is_centred })];
+    &[twin!(Argument as Problem { rows, columns, x_stride, out_stride, epsilon, is_centred })];
 
-fn unit(variant: Variant) -> Unit {
-    variant.unit(|family| Unit::new(family, "rows-norm", sources!["norm.cu"]).twins(TWINS))
+fn unit((variant, is_loose): (Variant, bool)) -> Unit {
+    let unit = |family| Unit::new(family, "rows-norm", sources!["norm.cu"]).twins(TWINS);
+    variant.unit(unit).define("LOOSE", u8::from(is_loose))
 }
 
 pub(crate) fn units() -> impl Iterator<Item = Unit> {
-    Variant::all().map(unit)
+    let loose = Variant::all().filter(|variant| variant.has_vectors()).map(|it| (it, true));
+    Variant::all().map(|variant| (variant, false)).chain(loose).map(unit)
 }
 
 pub(super) fn run<T: Float>(
@@ -44,12 +47,13 @@ pub(super) fn run<T: Float>(
     let sizes = [shape.columns, x_stride, out_stride];
     let views = [Some(x), weight, bias, residual.as_ref().map(ViewMut::view), Some(out.view())];
     let addresses = views.map(|view| view.map_or(0, |view| view.address()));
-    let width = width::or_one::<T>(width::vector(T::ELEMENT_TYPE), &sizes, &addresses);
-    let (variant, grid) = Variant::choose(shape, width, target);
-    let kernel = jit::load(stream.device(), &unit(variant), "norm_rows")?;
-    let [chunks, x_stride, out_stride] = sizes.map(|size| size / width);
-    let is_centred = is_centred.into();
-    let argument = Argument { rows: shape.rows, chunks, x_stride, out_stride, epsilon, is_centred };
-    // SAFETY: the problem stays within its buffers, whose rows are whole aligned chunks.
+    let aligned = width::or_one::<T>(width::vector(T::ELEMENT_TYPE), &sizes, &addresses);
+    let written = [residual.as_ref().unwrap_or(&out).address(), out.address()];
+    let cut = held_row::cut_width::<T>(shape, [x_stride, out_stride], x.address(), written);
+    let (variant, grid) = Variant::choose(shape, aligned.max(cut), target);
+    let kernel = jit::load(stream.device(), &unit((variant, cut > aligned)), "norm_rows")?;
+    let (Shape { rows, columns }, is_centred) = (shape, is_centred.into());
+    let argument = Argument { rows, columns, x_stride, out_stride, epsilon, is_centred };
+    // SAFETY: the problem stays within its buffers, whose rows are cut into chunks alike.
     unsafe { stream.launch(&kernel, grid, (x, weight, bias, residual, out, Value(argument))) }
 }

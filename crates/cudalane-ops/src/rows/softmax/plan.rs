@@ -9,7 +9,7 @@ use super::Problem;
 use crate::Float;
 use crate::jit::{self, Twin, Unit, twin};
 use crate::plan::Target;
-use crate::rows::held_row::{HELD, Variant};
+use crate::rows::held_row::{self, Variant};
 use crate::rows::shape::Shape;
 use crate::rows::{sources, width};
 
@@ -35,18 +35,6 @@ pub(crate) fn units() -> impl Iterator<Item = Unit> {
     Variant::all().map(unit)
 }
 
-/// Rows that are not aligned are still read in vectors if each row of the output is as far off as
-/// its input, and is long enough for its team to have a thread for each loose element.
-fn width<T: Float>(problem: &Problem, [x, out]: [u64; 2]) -> usize {
-    let Problem { shape: Shape { columns, .. }, x_stride, out_stride, .. } = *problem;
-    let vector = width::vector(T::ELEMENT_TYPE);
-    if columns / (vector * HELD) >= 2 * vector {
-        width::or_one::<T>(vector, &[x_stride.abs_diff(out_stride)], &[x.abs_diff(out)])
-    } else {
-        width::or_one::<T>(vector, &[columns, x_stride, out_stride], &[x, out])
-    }
-}
-
 pub(super) fn run<T: Float>(
     stream: &Stream,
     problem: &Problem,
@@ -55,8 +43,11 @@ pub(super) fn run<T: Float>(
     out: ViewMut<T>,
 ) -> Result<()> {
     let Problem { shape, x_stride, out_stride, scale, is_log } = *problem;
-    let width = width::<T>(problem, [x.unwrap_or(out.view()).address(), out.address()]);
-    let (variant, grid) = Variant::choose(shape, width, target);
+    let (from, to) = (x.unwrap_or(out.view()).address(), out.address());
+    let sizes = [shape.columns, x_stride, out_stride];
+    let aligned = width::or_one::<T>(width::vector(T::ELEMENT_TYPE), &sizes, &[from, to]);
+    let cut = held_row::cut_width::<T>(shape, [x_stride, out_stride], from, [to]);
+    let (variant, grid) = Variant::choose(shape, aligned.max(cut), target);
     let kernel = jit::load(stream.device(), &unit(variant), "softmax_rows")?;
     let (Shape { rows, columns }, rate) = (shape, (scale * LOG2_E).min(f32::MAX));
     let argument = Argument { rows, columns, x_stride, out_stride, scale, rate };
