@@ -17,7 +17,7 @@ use clap::Parser;
 enum Task {
     /// Write dist/, which runs the tests and benchmarks on a GPU host without Rust
     GpuBundle,
-    /// Draw docs/speedups.svg
+    /// Draw those of the charts in docs/ that the reports have results for
     Chart {
         /// Files that hold the output of `cudalane bench --json`
         #[arg(required = true)]
