@@ -12,7 +12,7 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Instant;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use clap::{Parser, ValueEnum};
 use cudalane::Device;
 use cudalane_ops::{Float, bf16, f16};
@@ -92,6 +92,9 @@ fn generate<T: Float>(options: &Options, config: &Config) -> Result<()> {
     let encode = if options.chat { Text::encode_chat } else { Text::encode };
     let prompts = options.prompts.iter().map(|prompt| encode(&text, prompt));
     let prompts: Vec<_> = prompts.collect::<Result<_>>()?;
+    config.check_prompts(&prompts)?;
+    ensure!((0.0..f32::INFINITY).contains(&temperature), "--temperature must be finite, from 0 up");
+    ensure!(top_p.is_none_or(|p| (0.0..=1.0).contains(&p)), "--top-p must be from 0 to 1");
 
     let device = if options.cpu { Device::cpu() } else { Device::auto()? };
     eprintln!("Running on {}", device.name());
@@ -104,7 +107,10 @@ fn generate<T: Float>(options: &Options, config: &Config) -> Result<()> {
     let mut replies: Vec<_> = replies.collect::<Result<_>>()?;
 
     session.prefill(&stream)?;
-    stream.synchronize()?;
+    ensure!(
+        session.logits(&stream)?.iter().all(|logit| logit.is_finite()),
+        "the logits are not finite: a weight is not, or the model overflows f16 and needs --dtype bf16"
+    );
     let (start, mut decoded) = (Instant::now(), 0);
     for step in 1..=options.tokens {
         let chosen = replies.iter_mut().zip(session.tokens(&stream)?).enumerate();

@@ -5,7 +5,7 @@ use std::path::Path;
 use anyhow::{Context, Result, bail, ensure};
 use cudalane_ops::Activation;
 use serde::Deserialize;
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use crate::files;
 use crate::rope::Rope;
@@ -49,7 +49,7 @@ struct File {
     num_attention_heads: u32,
     num_key_value_heads: Option<u32>,
     head_dim: Option<u32>,
-    max_position_embeddings: Option<u32>,
+    max_position_embeddings: u32,
     rms_norm_eps: Option<f32>,
     hidden_act: Option<String>,
     sliding_window: Option<usize>,
@@ -77,8 +77,16 @@ impl Config {
     }
 
     fn parse(json: &Value) -> Result<Self> {
-        check_architecture(json)?;
-        let file = File::deserialize(json)?;
+        let mut filled = match architecture(json)? {
+            "llama" => json!({ "max_position_embeddings": 2048 }),
+            _ => json!({
+                "max_position_embeddings": 131072, "num_key_value_heads": 8, "sliding_window": 4096,
+            }),
+        };
+        // Only Mistral has a window, whatever the file says.
+        let has_window = !filled["sliding_window"].is_null();
+        json.as_object().into_iter().flatten().for_each(|(key, value)| filled[key] = value.clone());
+        let file = File::deserialize(filled)?;
         let (width, heads) = (file.hidden_size as usize, file.num_attention_heads as usize);
         let key_heads = file.num_key_value_heads.map_or(heads, |heads| heads as usize);
         ensure!(
@@ -100,7 +108,7 @@ impl Config {
         };
         Ok(Self {
             vocabulary: file.vocab_size as usize,
-            context: file.max_position_embeddings.unwrap_or(2048) as usize,
+            context: file.max_position_embeddings as usize,
             end_tokens: end_tokens(json),
             dtype: file.dtype.or(file.torch_dtype),
             layers: file.num_hidden_layers as usize,
@@ -111,12 +119,32 @@ impl Config {
             head_dimension,
             epsilon: file.rms_norm_eps.unwrap_or(1e-6),
             activation,
-            window: file.sliding_window,
+            window: file.sliding_window.filter(|_| has_window),
             has_attention_bias: file.attention_bias.unwrap_or(false),
             has_mlp_bias: file.mlp_bias.unwrap_or(false),
             has_tied_embedding: file.tie_word_embeddings.unwrap_or(false),
             rope: Rope::parse(file.rope_theta, file.rope_scaling.or(file.rope_parameters))?,
         })
+    }
+
+    /// Fails unless the model can take every one of `prompts`.
+    pub fn check_prompts(&self, prompts: &[Vec<u32>]) -> Result<()> {
+        let Self { context, vocabulary, .. } = *self;
+        ensure!(!prompts.is_empty(), "there is no prompt");
+        for (number, prompt) in (1..).zip(prompts) {
+            let (length, highest) =
+                (prompt.len(), prompt.iter().max().map_or(0, |&id| id as usize));
+            ensure!(length > 0, "prompt {number} is empty");
+            ensure!(
+                length <= context,
+                "prompt {number} has {length} tokens, which is past the model's context of {context}"
+            );
+            ensure!(
+                highest < vocabulary,
+                "prompt {number} has token {highest}, but the model's vocabulary is {vocabulary}"
+            );
+        }
+        Ok(())
     }
 
     /// The width of a token's queries, keys and values, side by side.
@@ -125,18 +153,17 @@ impl Config {
     }
 }
 
-fn check_architecture(json: &Value) -> Result<()> {
+/// One of [`MODEL_TYPES`].
+fn architecture(json: &Value) -> Result<&'static str> {
     let (name, known) = match json["architectures"][0].as_str() {
         Some(name) => (name, ARCHITECTURES),
         None => (json["model_type"].as_str().context("no architecture is named")?, MODEL_TYPES),
     };
-    ensure!(
-        known.contains(&name),
-        "the architecture {name} is not supported, only {}",
-        known.join(" and ")
-    );
+    let index = known.iter().position(|&known| known == name).with_context(|| {
+        format!("the architecture {name} is not supported, only {}", known.join(" and "))
+    })?;
     ensure!(json["quantization_config"].is_null(), "quantized models are not supported");
-    Ok(())
+    Ok(MODEL_TYPES[index])
 }
 
 /// `eos_token_id` is one token, or a list.

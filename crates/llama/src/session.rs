@@ -1,6 +1,6 @@
 //! Generation from a ragged batch of prompts.
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use cudalane::{Buffer, Graph, Stream};
 use cudalane_ops::Float;
 
@@ -47,7 +47,7 @@ impl<'a, T: Float> Session<'a, T> {
         sampling: Sampling,
     ) -> Result<Self> {
         let config = model.config();
-        check(prompts, config.context, config.vocabulary)?;
+        config.check_prompts(prompts)?;
         let (count, lengths) = (prompts.len(), prompts.iter().map(Vec::len).collect::<Vec<_>>());
         // A sequence's last token is never run, so it needs no room.
         let room =
@@ -139,23 +139,6 @@ impl<'a, T: Float> Session<'a, T> {
     pub fn logits(&self, stream: &Stream) -> Result<Vec<f32>> {
         Ok(stream.download(&self.logits)?)
     }
-}
-
-fn check(prompts: &[Vec<u32>], context: usize, vocabulary: usize) -> Result<()> {
-    ensure!(!prompts.is_empty(), "there is no prompt");
-    for (number, prompt) in (1..).zip(prompts) {
-        let (length, highest) = (prompt.len(), prompt.iter().max().map_or(0, |&id| id as usize));
-        ensure!(length > 0, "prompt {number} is empty");
-        ensure!(
-            length <= context,
-            "prompt {number} has {length} tokens, which is past the model's context of {context}"
-        );
-        ensure!(
-            highest < vocabulary,
-            "prompt {number} has token {highest}, but the model's vocabulary is {vocabulary}"
-        );
-    }
-    Ok(())
 }
 
 fn narrow(values: &[usize]) -> Result<Vec<u32>> {

@@ -7,30 +7,39 @@ use minijinja::syntax::SyntaxConfig;
 use minijinja::value::Serde;
 use minijinja::{Environment, ErrorKind};
 use serde_json::{Value, json};
-use tokenizers::Tokenizer;
+use tokenizers::{DecodeStreamError, Tokenizer};
 
 use crate::files;
 
 /// Turns text into tokens, and back.
 pub struct Text {
     tokenizer: Tokenizer,
+    /// `tokenizer_config.json`, or null.
+    config: Value,
     folder: PathBuf,
 }
 
 impl Text {
-    /// Reads `tokenizer.json`.
+    /// Reads `tokenizer.json`, and `tokenizer_config.json` if the folder has one.
     pub fn read(folder: &Path) -> Result<Self> {
         let path = folder.join("tokenizer.json");
         let invalid = |cause| anyhow!("{} is not valid: {cause}", path.display());
         let mut tokenizer: Tokenizer = files::text(&path)?.parse().map_err(invalid)?;
         // A file that was saved during training still has these, which would change the prompt.
         tokenizer.with_padding(None).with_truncation(None).map_err(invalid)?;
-        Ok(Self { tokenizer, folder: folder.into() })
+        let path = folder.join("tokenizer_config.json");
+        let config = if path.exists() { files::json(&path)? } else { Value::Null };
+        Ok(Self { tokenizer, config, folder: folder.into() })
     }
 
     /// The tokens of a text to continue.
     pub fn encode(&self, text: &str) -> Result<Vec<u32>> {
-        self.tokens(text, true)
+        let (mut tokens, config) = (self.tokens(text, true)?, &self.config);
+        // transformers follows this flag even where `tokenizer.json` adds no token.
+        let first = special_token(config, "bos_token").filter(|_| config["add_bos_token"] == true);
+        let first = first.and_then(|token| self.tokenizer.token_to_id(token));
+        tokens.splice(..0, first.filter(|first| tokens.first() != Some(first)));
+        Ok(tokens)
     }
 
     /// The tokens of a chat in which the user has said `message`, and the model is to reply.
@@ -45,7 +54,16 @@ impl Text {
         let mut stream = self.tokenizer.decode_stream(true);
         let mut step = move |token| match stream.step(token) {
             Ok(text) => Ok(text.unwrap_or_default()),
-            Err(cause) => Err(anyhow!("cannot decode token {token}: {cause}")),
+            // A byte that starts no character spoils the bytes before it, which are already out.
+            Err(cause) => match cause.downcast_ref() {
+                Some(DecodeStreamError::InvalidPrefix { actual_string, .. }) => {
+                    stream = self.tokenizer.decode_stream(true);
+                    stream.step(token).map_err(|cause| anyhow!(cause))?;
+                    let rest = actual_string.rsplit(char::REPLACEMENT_CHARACTER).next();
+                    Ok(format!("{}{}", char::REPLACEMENT_CHARACTER, rest.unwrap_or_default()))
+                }
+                None => Err(anyhow!("cannot decode token {token}: {cause}")),
+            },
         };
         // Whether a token starts with a space can depend on those before it.
         prompt.iter().try_for_each(|&token| step(token).map(drop))?;
@@ -58,8 +76,7 @@ impl Text {
     }
 
     fn chat(&self, message: &str) -> Result<String> {
-        let config: Value = files::json(&self.folder.join("tokenizer_config.json"))?;
-        let token = |name: &str| config[name].as_str().or(config[name]["content"].as_str());
+        let token = |name| special_token(&self.config, name);
         let variables = json!({
             "messages": [{ "role": "user", "content": message }],
             "add_generation_prompt": true,
@@ -73,22 +90,32 @@ impl Text {
         jinja.add_function("raise_exception", |message: String| {
             Err::<(), _>(minijinja::Error::new(ErrorKind::InvalidOperation, message))
         });
+        jinja.add_function("strftime_now", |format: String| {
+            let now = jiff::fmt::strtime::format(format, &jiff::ZonedDateTime::now());
+            now.map_err(|cause| {
+                minijinja::Error::new(ErrorKind::InvalidOperation, cause.to_string())
+            })
+        });
         // Jinja reads every kind of line ending as a line feed.
-        let template = self.template(&config)?.replace("\r\n", "\n");
+        let template = self.template()?.replace("\r\n", "\n");
         jinja.render_str(&template, Serde(variables)).context("the chat template failed")
     }
 
     /// It is a file of its own, or in the configuration: alone, or the default of several.
-    fn template(&self, config: &Value) -> Result<String> {
+    fn template(&self) -> Result<String> {
         let path = self.folder.join("chat_template.jinja");
         if path.exists() {
             return files::text(&path);
         }
-        let given = &config["chat_template"];
+        let given = &self.config["chat_template"];
         let mut named = given.as_array().into_iter().flatten();
         let chosen =
             named.find(|one| one["name"] == "default").map_or(given, |one| &one["template"]);
         let template = chosen.as_str().map(str::to_owned);
         template.with_context(|| format!("{} has no chat template", self.folder.display()))
     }
+}
+
+fn special_token<'a>(config: &'a Value, name: &str) -> Option<&'a str> {
+    config[name].as_str().or(config[name]["content"].as_str())
 }

@@ -63,6 +63,26 @@ pub fn bad_prompts_are_named() -> Outcome {
     Ok(())
 }
 
+pub fn first_tokens_and_stray_bytes() -> Outcome {
+    let folder = tempfile::tempdir()?;
+    let folder = folder.path();
+    let vocabulary = json!({ "?": 0, "<s>": 1, "a": 2, "<0x0A>": 3, "<0xF0>": 4 });
+    let tokenizer = json!({
+        "pre_tokenizer": { "type": "WhitespaceSplit" },
+        "decoder": { "type": "ByteFallback" },
+        "model": { "type": "WordLevel", "vocab": vocabulary, "unk_token": "?" },
+    });
+    folder::write(folder, "tokenizer.json", tokenizer);
+    assert_eq!(Text::read(folder)?.encode("a")?, [2]);
+    let config = json!({ "add_bos_token": true, "bos_token": "<s>" });
+    folder::write(folder, "tokenizer_config.json", config);
+    let text = Text::read(folder)?;
+    assert_eq!([text.encode("a")?, text.encode("<s> a")?], [[1, 2]; 2]);
+    let reply = [3, 4, 2, 2].into_iter().map(text.decoder(&[2])?);
+    assert_eq!(reply.collect::<Result<String>>()?, "\n\u{fffd}aa");
+    Ok(())
+}
+
 pub fn chat_templates_in_every_form() -> Outcome {
     const TEMPLATE: &str = "{{ bos_token }}\n{% for m in messages %}\n  {{ m.content.strip() }}\n\
                             {% endfor %}\n{% if add_generation_prompt %}bot{% endif %}\n";
@@ -82,6 +102,8 @@ pub fn chat_templates_in_every_form() -> Outcome {
     assert_names(chat(json!({})), "has no chat template");
     assert_names(chat(json!({ "chat_template": "{{ raise_exception('no users') }}" })), "no users");
     assert_eq!(chat(json!({ "bos_token": "<s>", "chat_template": TEMPLATE }))?, [1, 2, 3]);
+    let dated = "{% if strftime_now('%Y') | int > 2024 %}bot{% endif %}";
+    assert_eq!(chat(json!({ "chat_template": dated }))?, [3]);
     let named =
         json!([{ "name": "tools", "template": "?" }, { "name": "default", "template": TEMPLATE }]);
     assert_eq!(

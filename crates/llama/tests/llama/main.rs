@@ -32,6 +32,7 @@ fn main() -> ExitCode {
     suite.test("bad_folders_are_named", &[], files::bad_folders_are_named);
     suite.test("bad_prompts_are_named", &[], files::bad_prompts_are_named);
     suite.test("chat_templates_in_every_form", &[], files::chat_templates_in_every_form);
+    suite.test("first_tokens_and_stray_bytes", &[], files::first_tokens_and_stray_bytes);
     let weights = [Need::Variable(SMOLLM2)];
     suite.test("cpu::smollm2", &weights, || smollm2(&Device::cpu()));
     suite.on_gpu("smollm2", &weights, smollm2);
