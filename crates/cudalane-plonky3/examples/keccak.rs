@@ -60,11 +60,10 @@ fn main() -> Result<()> {
     let rows = 1 << Arguments::parse().log_rows;
     let (device, config, air) = (Device::auto()?, config(), KeccakAir {});
     println!("{rows} × {NUM_KECCAK_COLS} on {device}: {}", device.name());
-    if device.kind() == DeviceKind::Cuda {
-        let profile = Profile::of(&device)?.memory(device.free_memory()?);
-        let usage = dry_run(profile, &config, &air, rows)?;
-        ensure!(usage.fits, "the proof needs {} MiB, which is not free", usage.peak_bytes >> 20);
-    }
+    let is_gpu = device.kind() == DeviceKind::Cuda;
+    let profile = if is_gpu { Profile::of(&device)? } else { Profile::h100() };
+    let usage = dry_run(profile.memory(device.free_memory()?), &config, &air, rows)?;
+    ensure!(usage.fits, "the proof needs {} MiB, which is not free", usage.peak_bytes >> 20);
 
     let stream = device.stream()?;
     let prover = timed("read the AIR", || Prover::new(&stream, &config, &air, rows))?;

@@ -30,11 +30,12 @@ const MOST_QUERIES: usize = 1 << 16;
 /// | `Pcs` | `TwoAdicFriPcs`, with any `Dft` that is `Debug`, and an `ExtensionMmcs` for FRI |
 /// | `Mmcs` | a binary `MerkleTreeMmcs` of `PaddingFreeSponge` and `TruncatedPermutation`, with digests of 8 elements |
 /// | `Challenger` | `DuplexChallenger` |
-/// | Each permutation | Poseidon2 of width 16 or 24, with any round constants |
+/// | Each permutation | Poseidon2 of width 16 or 24, with any constants for up to 8 full rounds and 96 partial ones |
 #[diagnostic::on_unimplemented(
     message = "cudalane-plonky3 cannot prove with this configuration",
     note = "it needs BabyBear or KoalaBear with the quartic extension, `TwoAdicFriPcs`, Poseidon2 \
-            Merkle trees and a Poseidon2 `DuplexChallenger`; there is no zero knowledge"
+            Merkle trees, a Poseidon2 `DuplexChallenger` and a `Dft` that is `Debug`; there is no \
+            zero knowledge"
 )]
 pub trait Config: StarkGenericConfig {
     /// The trace's field.
@@ -89,7 +90,7 @@ where
             merkle: M::merkle(pcs.field("mmcs")?)?,
             fri: fri_parameters(fri, FriM::merkle(fri.field("mmcs")?)?)?,
             ood_proof_of_work_bits: self.ood_proof_of_work_bits(),
-            permutation: poseidon2::<F>(Printed(&permutation), WIDTH)?,
+            permutation: poseidon2::<F>(Printed(&permutation), WIDTH, "challenger")?,
             sponge: Box::new(challenger),
         };
         settings.check().map(|()| settings)

@@ -19,7 +19,8 @@ pub(crate) type Digest<F> = [F; DIGEST_LEN];
 /// Keeps the traits below to this crate's implementations.
 pub trait Sealed {}
 
-/// Plonky3's Poseidon2 of width 16 or 24 over `F`, with any round constants.
+/// Plonky3's Poseidon2 of width 16 or 24 over `F`, with any constants for up to 8 full rounds and
+/// 96 partial ones.
 #[diagnostic::on_unimplemented(
     message = "cudalane-plonky3 takes Poseidon2 of width 16 or 24 over `{F}`, not `{Self}`"
 )]
@@ -93,17 +94,26 @@ where
             let message = format!("a sponge of width {WIDTH} needs a rate of {needed}, not {RATE}");
             return Err(Error::new(ErrorKind::Unsupported, "plonky3", message));
         }
-        let leaves = poseidon2::<F>(printed.field("hash")?, WIDTH)?;
-        let compression = poseidon2::<F>(printed.field("compress")?, C_WIDTH)?;
+        let leaves = poseidon2::<F>(printed.field("hash")?, WIDTH, "sponge")?;
+        let compression = poseidon2::<F>(printed.field("compress")?, C_WIDTH, "compression")?;
         Ok(Merkle::new(&leaves, &compression)?.with_cap_height(printed.number("cap_height")?))
     }
 }
 
-/// The first [`Permutation`] in `printed`.
-pub(crate) fn poseidon2<F: Field>(printed: Printed<'_>, width: usize) -> Result<Poseidon2> {
+/// The first [`Permutation`] in `printed`, which is that of the configuration's `part`.
+pub(crate) fn poseidon2<F: Field>(
+    printed: Printed<'_>,
+    width: usize,
+    part: &str,
+) -> Result<Poseidon2> {
     let constants = printed.round_constants()?;
     let default = Poseidon2::new(&F::on_device(), width)?;
-    default.with_round_constants(&constants.initial, &constants.internal, &constants.terminal)
+    let custom =
+        default.with_round_constants(&constants.initial, &constants.internal, &constants.terminal);
+    custom.map_err(|cause| {
+        let message = format!("the {part}'s permutation is not supported: {cause}");
+        Error::new(ErrorKind::Unsupported, "plonky3", message)
+    })
 }
 
 /// Keeps the siblings that a verifier cannot compute from the leaves at `indices`, layer by layer

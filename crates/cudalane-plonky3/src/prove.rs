@@ -12,7 +12,10 @@ use p3_uni_stark::{PreprocessedVerifierKey, Proof};
 
 use crate::config::Config;
 use crate::field::{Field, words};
-use crate::prover::{Builder, Description, Plan, Stage, Stopwatch, check_matrix, invalid};
+use crate::prover::{
+    Builder, Description, Plan, Stage, Stopwatch, check_height, check_matrix, check_public_values,
+    invalid,
+};
 
 /// Proves that `trace` satisfies `air`, as `p3_uni_stark::prove` does, on `stream`'s device.
 ///
@@ -33,6 +36,9 @@ pub fn prove<SC: Config>(
 ) -> Result<Proof<SC>> {
     let height = trace.values.borrow().len() / trace.width.max(1);
     check_matrix("trace", &trace, height, air.width())?;
+    // An AIR that reads more of them than it declares would panic.
+    check_public_values(public_values.len(), air.num_public_values())?;
+    refuse_dry_run(stream)?;
     while_uploading(stream, trace.values, |uploaded| {
         let prover = Prover::new(stream, config, air, height)?;
         prover.plan.prove(uploaded()?, public_values, &mut Stopwatch::default()).map(SC::proof)
@@ -53,6 +59,7 @@ pub fn dry_run<SC: Config>(
     let stream = Device::dry_run(profile).stream()?;
     let (settings, air) = (config.settings()?, Description::of(air, height)?);
     let public_values = vec![SC::Field::default(); air.layout.num_public_values];
+    check_height(&air, &settings.fri)?;
     // `prove` uploads the trace while it makes the plan.
     let trace = stream.zeros(height.saturating_mul(air.layout.main_width))?;
     Plan::new(&stream, settings, air)?.prove(trace, &public_values, &mut Stopwatch::default())?;
@@ -73,13 +80,15 @@ impl<SC: Config> Prover<SC> {
     /// # Errors
     /// [`InvalidInput`](ErrorKind::InvalidInput) if `height` is not a power of two, is too great for
     /// the field or too small for FRI's final polynomial, or does not suit the preprocessed or
-    /// periodic columns; [`Unsupported`](ErrorKind::Unsupported) for a parameter out of range.
+    /// periodic columns; [`Unsupported`](ErrorKind::Unsupported) for a parameter out of range, or a
+    /// dry run's stream.
     pub fn new(
         stream: &Stream,
         config: &SC,
         air: &impl Air<Builder<SC::Field>>,
         height: usize,
     ) -> Result<Self> {
+        refuse_dry_run(stream)?;
         let plan = Plan::new(stream, config.settings()?, Description::of(air, height)?)?;
         Ok(Self { plan, config: PhantomData })
     }
@@ -146,6 +155,14 @@ impl<SC: Config> fmt::Debug for Prover<SC> {
     }
 }
 
+fn refuse_dry_run(stream: &Stream) -> Result<()> {
+    if stream.device().kind() == DeviceKind::DryRun {
+        let message = "a dry run makes no proof; `dry_run` tells whether one fits";
+        return Err(Error::new(ErrorKind::Unsupported, "prove", message));
+    }
+    Ok(())
+}
+
 /// Runs `work` while another thread uploads `values` and then frees them. Freeing a large trace can
 /// take as long as proving it. `work` is given a way to wait for the upload.
 fn while_uploading<F: Field, R>(
@@ -153,10 +170,6 @@ fn while_uploading<F: Field, R>(
     values: impl DenseStorage<F>,
     work: impl FnOnce(&dyn Fn() -> Result<Buffer<u32>>) -> Result<R>,
 ) -> Result<R> {
-    if stream.device().kind() == DeviceKind::DryRun {
-        let message = "a dry run makes no proof; `dry_run` tells whether one fits";
-        return Err(Error::new(ErrorKind::Unsupported, "prove", message));
-    }
     let failed = |cause: &dyn fmt::Display| {
         Error::new(ErrorKind::Io, "prove", format!("the thread that uploads the trace: {cause}"))
     };

@@ -33,7 +33,7 @@ use p3_matrix::dense::{DenseMatrix, DenseStorage};
 use p3_merkle_tree::PrunedMerklePaths;
 use p3_symmetric::MerkleCap;
 use p3_uni_stark::{OpenedValues, PreprocessedOpenedValues, StarkProverTranscript};
-pub(crate) use plan::Plan;
+pub(crate) use plan::{Plan, check_height};
 pub use stages::Stage;
 pub(crate) use stages::Stopwatch;
 
@@ -67,10 +67,7 @@ impl<F: Field> Plan<F> {
         public_values: &[F],
         stopwatch: &mut Stopwatch,
     ) -> Result<Pieces<F>> {
-        let (given, needed) = (public_values.len(), self.shape.num_public_values);
-        if given != needed {
-            return Err(invalid(format!("the AIR has {needed} public values, but got {given}")));
-        }
+        check_public_values(public_values.len(), self.shape.num_public_values)?;
         let failure = OnceCell::new();
         let mut challenger = Challenger::new(self, &failure);
         let mut transcript = Transcript::new(&mut challenger, self.shape.clone());
@@ -211,4 +208,11 @@ pub(crate) fn check_matrix<F: Field>(
 
 pub(crate) fn invalid(message: String) -> Error {
     Error::new(ErrorKind::InvalidInput, "prove", message)
+}
+
+pub(crate) fn check_public_values(given: usize, declared: usize) -> Result<()> {
+    if given != declared {
+        return Err(invalid(format!("the AIR has {declared} public values, but got {given}")));
+    }
+    Ok(())
 }

@@ -2,7 +2,7 @@
 
 use cudalane::{Buffer, DeviceKind, Result, Stream, View};
 use cudalane_ops::ntt::{Batch, Ntt, Order};
-use cudalane_ops::stark::{Columns, Program, Steps};
+use cudalane_ops::stark::{Circuit, Columns, Program, Steps, Table, Term};
 use p3_field::BasedVectorSpace;
 use p3_fri::FriParameters;
 use p3_uni_stark::StarkShape;
@@ -37,8 +37,9 @@ impl<F: Field> Plan<F> {
     pub(crate) fn new(stream: &Stream, settings: Settings<F>, air: Description<F>) -> Result<Self> {
         let (fri, height) = (&settings.fri, air.height);
         let (log_height, log_chunks) = (height.ilog2() as usize, air.log_chunks());
-        check_height::<F, _>(log_height, log_chunks, fri)?;
+        check_height(&air, fri)?;
         let constraints = Constraints::of(&air)?;
+        check_next_rows(&air, &constraints.circuit)?;
         let final_transform = Ntt::new(stream, &F::on_device(), fri.final_poly_len())?;
         let mut plan = Self {
             stream: stream.clone(),
@@ -124,11 +125,27 @@ impl<F: Field> Plan<F> {
     }
 }
 
-fn check_height<F: Field, M>(
-    log_height: usize,
-    log_chunks: usize,
+/// The verifier takes zeros for a next row that is not opened.
+fn check_next_rows<F: Field>(air: &Description<F>, circuit: &Circuit) -> Result<()> {
+    let terms = circuit.gates.iter().flat_map(|(_, terms)| terms).chain(&circuit.constraints);
+    for term in terms {
+        let method = match term {
+            Term::Column(Table::TraceNext, _) if !air.opens_next_row => "main_next_row_columns",
+            Term::Column(Table::PreprocessedNext, _) if !air.opens_next_preprocessed_row => {
+                "preprocessed_next_row_columns"
+            }
+            _ => continue,
+        };
+        return Err(invalid(format!("the AIR reads the next row, but its `{method}` is empty")));
+    }
+    Ok(())
+}
+
+pub(crate) fn check_height<F: Field, M>(
+    air: &Description<F>,
     fri: &FriParameters<M>,
 ) -> Result<()> {
+    let (log_height, log_chunks) = (air.height.ilog2() as usize, air.log_chunks());
     let most = F::TWO_ADICITY;
     for (log_factor, factor) in [(fri.log_blowup, "blow-up"), (log_chunks, "quotient's degree")] {
         if log_height + log_factor > most {

@@ -23,6 +23,8 @@ pub enum TestAir {
     Extension,
     /// No constraint, with a declared degree.
     Free { degree: usize },
+    /// A constant column, whose AIR does not declare that it reads the next row.
+    Undeclared,
 }
 
 fn fixed_value<F: Field>(column: usize, row: usize) -> F {
@@ -83,7 +85,7 @@ impl<F: Field> BaseAir<F> for TestAir {
             Self::Powers { triples, .. } => 3 * triples,
             Self::Mixing { lanes } => 2 * lanes,
             Self::Extension => 4,
-            Self::Free { .. } => 1,
+            Self::Free { .. } | Self::Undeclared => 1,
         }
     }
 
@@ -112,7 +114,7 @@ impl<F: Field> BaseAir<F> for TestAir {
 
     fn main_next_row_columns(&self) -> Vec<usize> {
         match self {
-            Self::Powers { .. } | Self::Extension => Vec::new(),
+            Self::Powers { .. } | Self::Extension | Self::Undeclared => Vec::new(),
             _ => (0..BaseAir::<F>::width(self)).collect(),
         }
     }
@@ -163,6 +165,7 @@ impl<AB: ExtensionBuilder> Air<AB> for TestAir {
                 builder.assert_eq_ext((a + g) * (b + g), product + sum * g + h);
                 builder.assert_eq(row[0] + row[1], row[3]);
             }
+            Self::Undeclared => builder.assert_eq(row[0], next[0]),
             Self::Free { .. } => {}
         }
     }

@@ -65,6 +65,7 @@ fn bad_shapes() -> Outcome {
     refuses(TestAir::Fibonacci, 16, 0, 3, &["0 columns", "has 2"]);
     refuses(TestAir::Fibonacci, 17, 2, 3, &["17 values", "rows of 2"]);
     refuses(TestAir::Fibonacci, 16, 2, 2, &["3 public values", "got 2"]);
+    refuses(TestAir::Undeclared, 8, 1, 0, &["reads the next row", "`main_next_row_columns`"]);
     refuses(TestAir::Mixing { lanes: 0 }, 0, 0, 0, &["no columns"]);
     let fixed = |height, period| TestAir::Fixed { height, period, reads_next: false };
     refuses(fixed(16, 4), 16, 2, 0, &["preprocessed trace has 16 rows", "8"]);
@@ -105,6 +106,7 @@ fn bad_parameters() -> Outcome {
 
     let (dry, (trace, public)) = (Device::dry_run(Profile::h100()).stream()?, air.witness(8));
     assert_error(prove(&dry, &PLAIN.baby(), &air, trace, &public), Unsupported, &["`dry_run`"]);
+    assert_error(Prover::new(&dry, &PLAIN.baby(), &air, 8), Unsupported, &["`dry_run`"]);
     Ok(())
 }
 
@@ -135,6 +137,7 @@ fn a_dry_run_tells_what_fits() -> Outcome {
     assert!(small.fits && small.peak_bytes / (trace_bytes / 10) == 30, "{small:?}");
     assert!(usage(22)?.fits && !usage(23)?.fits && !usage(26)?.fits);
     assert_error(usage(27), InvalidInput, &["limit of 2^27"]);
+    assert_error(usage(62), InvalidInput, &["limit of 2^27"]);
     Ok(())
 }
 
