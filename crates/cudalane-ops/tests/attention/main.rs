@@ -58,6 +58,7 @@ fn in_type<T: Number>(suite: &mut Suite, type_name: &str) {
         ("serving", options::serving::<T>),
         ("hidden_keys_cannot_reach_the_result", options::hidden_keys_cannot_reach_the_result::<T>),
         ("finite_masks_and_caps_of_any_size", options::finite_masks_and_caps_of_any_size::<T>),
+        ("huge_scores_under_a_mask", options::huge_scores_under_a_mask::<T>),
         ("empty_axes", options::empty_axes::<T>),
         ("bad_tables_are_clamped", tables::bad_ones_are_clamped::<T>),
         ("one_graph_serves_every_step", tables::one_graph_serves_every_step::<T>),

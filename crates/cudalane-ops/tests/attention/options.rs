@@ -188,6 +188,21 @@ pub fn finite_masks_and_caps_of_any_size<T: Number>(target: &Target) -> Outcome 
     Ok(())
 }
 
+/// Products past f32's range, of either sign, are not mistaken for what a mask hides.
+pub fn huge_scores_under_a_mask<T: Number>(target: &Target) -> Outcome {
+    let rng = &mut Rng::with_seed(25);
+    for ((shape, group), sign) in SHAPES.into_iter().flat_map(|shape| [(shape, 1.0), (shape, -1.0)])
+    {
+        let mut case = Case::new(shape, group, false, rng);
+        let size = (T::MOST / 8.0).min(1e19);
+        case.q.iter_mut().for_each(|q| *q = q.abs() * size);
+        case.k.iter_mut().for_each(|k| *k = k.abs() * size * sign);
+        case.mask = Some(mask(&case, false, rng));
+        case.check_as::<T>(target, DENSE)?;
+    }
+    Ok(())
+}
+
 /// With no channels in Q and K every score is zero, and with none in V there is still a
 /// log-sum-exp.
 pub fn empty_axes<T: Number>(target: &Target) -> Outcome {

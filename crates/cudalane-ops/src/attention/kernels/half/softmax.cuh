@@ -35,6 +35,10 @@ template <int COUNT, typename Column, typename At>
 __device__ __forceinline__ void apply_masks(const Problem& problem, const Head& head, u32 row,
                                             Span visible, u32 first_key, Column column, At at) {
   if (problem.adjusts_scores()) {
+    // A product that overflowed becomes NaN, so that its row is redone. As an infinity, it would
+    // pass for a hidden key, or be clamped.
+#pragma unroll
+    for (int i = 0; i < COUNT; ++i) at(i) = fmaf(at(i), 0.0f, at(i));
     adjust_scores<ELEMENT, COUNT>(problem, head, row, problem.scale * LOG2_E, -F32_MAX, first_key,
                                   column, at);
   }
