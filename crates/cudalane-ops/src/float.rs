@@ -1,6 +1,6 @@
 //! The element types of the floating-point operations.
 
-use bytemuck::Pod;
+use bytemuck::{Pod, cast, cast_slice, cast_slice_mut};
 use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
 
@@ -34,25 +34,10 @@ impl ElementType {
     }
 }
 
+// Its items are in scope wherever a user has `T: Float`, so it has no method that could clash.
 mod sealed {
-    pub trait Sealed: Copy {
+    pub trait Sealed {
         const ELEMENT_TYPE: super::ElementType;
-
-        /// Exact.
-        fn widen(self) -> f32;
-
-        /// To nearest, with ties to even.
-        fn narrow(value: f32) -> Self;
-
-        /// [`widen`](Self::widen) between slices of one length, in vector instructions.
-        fn widen_slice(from: &[Self], to: &mut [f32]) {
-            to.iter_mut().zip(from).for_each(|(to, from)| *to = from.widen());
-        }
-
-        /// [`narrow`](Self::narrow) between slices of one length, in vector instructions.
-        fn narrow_slice(from: &[f32], to: &mut [Self]) {
-            to.iter_mut().zip(from).for_each(|(to, from)| *to = Self::narrow(*from));
-        }
     }
 }
 
@@ -75,50 +60,57 @@ impl Float for f16 {}
 
 impl sealed::Sealed for f32 {
     const ELEMENT_TYPE: ElementType = ElementType::F32;
-
-    #[inline]
-    fn widen(self) -> f32 {
-        self
-    }
-
-    #[inline]
-    fn narrow(value: f32) -> Self {
-        value
-    }
 }
 
 impl sealed::Sealed for bf16 {
     const ELEMENT_TYPE: ElementType = ElementType::Bf16;
-
-    #[inline]
-    fn widen(self) -> f32 {
-        f32::from_bits(u32::from(self.to_bits()) << 16)
-    }
-
-    #[inline]
-    fn narrow(value: f32) -> Self {
-        Self::from_f32(value)
-    }
 }
 
 impl sealed::Sealed for f16 {
     const ELEMENT_TYPE: ElementType = ElementType::F16;
+}
 
+/// Conversions to and from f32, in which the CPU bodies compute.
+pub trait ViaF32: Float {
+    /// Exact.
     #[inline]
     fn widen(self) -> f32 {
-        self.to_f32()
+        match Self::ELEMENT_TYPE {
+            ElementType::F32 => cast(self),
+            ElementType::Bf16 => f32::from_bits(u32::from(cast::<_, u16>(self)) << 16),
+            ElementType::F16 => cast::<_, f16>(self).to_f32(),
+        }
     }
 
+    /// To nearest, with ties to even.
     #[inline]
     fn narrow(value: f32) -> Self {
-        Self::from_f32(value)
+        match Self::ELEMENT_TYPE {
+            ElementType::F32 => cast(value),
+            ElementType::Bf16 => cast(bf16::from_f32(value)),
+            ElementType::F16 => cast(f16::from_f32(value)),
+        }
     }
 
+    /// [`widen`](Self::widen) between slices of one length, in vector instructions.
     fn widen_slice(from: &[Self], to: &mut [f32]) {
-        from.convert_to_f32_slice(to);
+        match Self::ELEMENT_TYPE {
+            ElementType::F16 => cast_slice::<_, f16>(from).convert_to_f32_slice(to),
+            ElementType::F32 | ElementType::Bf16 => {
+                to.iter_mut().zip(from).for_each(|(to, from)| *to = from.widen());
+            }
+        }
     }
 
+    /// [`narrow`](Self::narrow) between slices of one length, in vector instructions.
     fn narrow_slice(from: &[f32], to: &mut [Self]) {
-        to.convert_from_f32_slice(from);
+        match Self::ELEMENT_TYPE {
+            ElementType::F16 => cast_slice_mut::<_, f16>(to).convert_from_f32_slice(from),
+            ElementType::F32 | ElementType::Bf16 => {
+                to.iter_mut().zip(from).for_each(|(to, from)| *to = Self::narrow(*from));
+            }
+        }
     }
 }
+
+impl<T: Float> ViaF32 for T {}

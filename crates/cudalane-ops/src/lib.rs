@@ -1,4 +1,4 @@
-//! SGEMM, attention, convolution and number-theoretic transforms for [`cudalane`].
+//! Operations for neural networks, provers and FHE, on [`cudalane`].
 //!
 //! Each operation is safe, checks its arguments, never makes the host wait, and runs on a GPU, on
 //! the CPU and in a dry run. The crate uses only `cudalane`'s public API.

@@ -5,6 +5,7 @@ pub mod decode;
 
 use anyhow::Result;
 use cudalane::bf16;
+use cudalane_ops::probe::ViaF32;
 use cudalane_ops::{Float, Kernels};
 use fastrand::Rng;
 

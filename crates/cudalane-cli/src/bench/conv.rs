@@ -1,6 +1,7 @@
 //! Convolution + batch norm + ReLU beside PyTorch, which runs cuDNN in the faster of its layouts.
 
 use anyhow::Result;
+use cudalane_ops::probe::ViaF32;
 use cudalane_ops::{BatchNorm, Conv, ConvWeights, Float, Kernels, bf16, f16};
 use fastrand::Rng;
 use rayon::prelude::*;

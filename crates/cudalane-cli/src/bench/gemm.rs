@@ -8,6 +8,7 @@ use std::fmt;
 use anyhow::Result;
 use cudalane::blas::{Blas, Element, Product};
 use cudalane::{Stream, ViewMut};
+use cudalane_ops::probe::ViaF32;
 use cudalane_ops::{Activation, Epilogue, Float, Gemm, Kernels};
 use fastrand::Rng;
 use rayon::prelude::*;

@@ -63,7 +63,7 @@ const SUITES: &[Suite] = &[
 
 #[derive(Args)]
 pub struct Options {
-    /// The suites to run; by default, all but nccl and those of odd shapes
+    /// The suites to run; by default, all but nccl, rows-latency, 16-bit convolution and odd shapes
     #[arg(value_name = "SUITE", value_parser = PossibleValuesParser::new(SUITES.iter().map(|suite| suite.name)))]
     suites: Vec<String>,
     /// Run only the cases whose name holds this text

@@ -3,6 +3,7 @@
 use anyhow::Result;
 use cudalane::{Buffer, Stream};
 use cudalane_ops::Float;
+use cudalane_ops::probe::ViaF32;
 
 pub use crate::plans::cases::log_uniform;
 

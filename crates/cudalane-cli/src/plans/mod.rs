@@ -11,6 +11,7 @@ use anyhow::{Context, Result, ensure};
 use clap::Args;
 use clap::builder::PossibleValuesParser;
 use cudalane::{Buffer, DeviceKind, EventOptions, Stream};
+use cudalane_ops::probe::ViaF32;
 use cudalane_ops::{Float, Operation, probe};
 use fastrand::Rng;
 use rayon::prelude::*;

@@ -6,7 +6,7 @@ use super::cpu;
 use super::kernels::{half, prepare};
 use super::problem::{Bank, OPERATION, invalid};
 use crate::Float;
-use crate::float::ElementType;
+use crate::float::{ElementType, ViaF32};
 
 /// Batch normalisation for inference: γ·(x − mean) / √(variance + ε) + β.
 #[derive(Clone, Copy, Debug)]

@@ -10,7 +10,7 @@ use testkit::{Outcome, anyhow, ensure, relative_error};
 
 use super::{Kernels, Target};
 use crate::Float;
-use crate::float::ElementType;
+use crate::float::{ElementType, ViaF32};
 
 /// Both sides round, so this is the sum of their usual bounds.
 fn tolerance(element: ElementType) -> f64 {

@@ -1,10 +1,12 @@
 //! For this workspace's own tools, and not stable: sees and overrides the planner's choices on the
-//! calling thread, so that every candidate can be timed and its costs fitted.
+//! calling thread, so that every candidate can be timed and its costs fitted. It also has the
+//! conversions that those tools need.
 
 use std::cell::RefCell;
 
 use super::costs::Fitted;
 use super::{Candidate, Costs, Target};
+pub use crate::float::ViaF32;
 
 /// A candidate that the planner weighed.
 #[allow(missing_debug_implementations)]

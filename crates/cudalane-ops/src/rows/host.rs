@@ -4,6 +4,7 @@ use cudalane::{DeviceKind, Stream};
 use rayon::prelude::*;
 
 use super::shape::Shape;
+use crate::float::ViaF32;
 use crate::{Float, dry_run};
 
 /// The fewest elements that are worth a task.

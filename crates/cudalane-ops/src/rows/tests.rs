@@ -5,6 +5,7 @@ use half::{bf16, f16};
 use testkit::{Outcome, Rng, ensure, gaussian};
 
 use super::*;
+use crate::float::ViaF32;
 use crate::{Float, Kernels};
 
 const ROWS: usize = 2;

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use cudalane::{Buffer, Stream};
+use cudalane_ops::probe::ViaF32;
 use cudalane_ops::{Activation, Epilogue, Float, Gemm, bf16, f16, probe};
 use rayon::prelude::*;
 use testkit::{Context, Rng, anyhow, ensure, gaussian, relative_error};

@@ -1,6 +1,7 @@
 //! Workspaces, graphs, and sizes past 32 bits.
 
 use cudalane::{Device, DeviceKind, Profile, Stream};
+use cudalane_ops::probe::ViaF32;
 use cudalane_ops::{Float, Gemm, Kernels, probe};
 use testkit::{Outcome, Rng, anyhow, ensure, gaussian};
 

@@ -2,6 +2,7 @@
 
 use cudalane::{Buffer, Stream, View, ViewMut};
 use cudalane_ops::Float;
+use cudalane_ops::probe::ViaF32;
 use testkit::{Outcome, Rng, anyhow, ensure};
 
 /// The relative error allowed to a few steps of f32 arithmetic.

@@ -1,6 +1,7 @@
 //! `Norm`.
 
 use cudalane::Stream;
+use cudalane_ops::probe::ViaF32;
 use cudalane_ops::{Float, Kernels, Norm, NormTerms};
 use testkit::{Context, Outcome, Rng};
 

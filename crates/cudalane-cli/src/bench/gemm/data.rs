@@ -3,6 +3,7 @@
 use std::fmt;
 
 use cudalane_ops::Float;
+use cudalane_ops::probe::ViaF32;
 use fastrand::Rng;
 use rayon::prelude::*;
 

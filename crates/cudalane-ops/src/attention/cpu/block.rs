@@ -7,6 +7,7 @@ use super::head::{Head, Inputs};
 use super::products::Tile;
 use super::softmax::Softmax;
 use crate::Float;
+use crate::float::ViaF32;
 
 const TILE_KEYS: usize = 192;
 /// More keys than this are computed as two halves.

@@ -17,6 +17,7 @@ use rayon::prelude::*;
 use super::AttentionExtras;
 use super::problem::{OPERATION, Problem};
 use crate::Float;
+use crate::float::ViaF32;
 use block::Block;
 use head::{Head, Inputs};
 

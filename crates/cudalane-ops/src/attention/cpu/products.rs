@@ -7,6 +7,7 @@ use std::ops::Range;
 
 use crate::Float;
 use crate::cpu_product::product;
+use crate::float::ViaF32;
 
 /// The most rows that take the keys in runs.
 const FEW_ROWS: usize = 8;

@@ -5,7 +5,7 @@ use testkit::{Context, Outcome, Rng, gaussian};
 
 use super::super::kernels::arrays;
 use super::*;
-use crate::float::ElementType;
+use crate::float::{ElementType, ViaF32};
 use crate::jit::Family;
 use crate::plan::check::{Expected, gpu};
 use crate::{Attention, AttentionExtras, Float, bf16, f16};

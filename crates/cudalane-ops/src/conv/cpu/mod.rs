@@ -18,7 +18,7 @@ pub(super) use self::nhwc::transpose;
 use super::kernels::Call;
 use super::problem::{OPERATION, Problem};
 use crate::Float;
-use crate::float::ElementType;
+use crate::float::{ElementType, ViaF32};
 
 const PIXELS: usize = 192;
 const CHANNELS: usize = 256;

@@ -6,6 +6,7 @@ use super::{Aligned, Operands, Output, Place, pieces};
 use crate::Float;
 use crate::conv::problem::{Axis, Problem};
 use crate::cpu_product::product;
+use crate::float::ViaF32;
 
 /// Sets `sums` to those over the k in `run`.
 pub(super) fn multiply<T: Float>(

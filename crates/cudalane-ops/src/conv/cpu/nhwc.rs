@@ -9,6 +9,7 @@ use super::{Aligned, Operands, Output, Place, pieces};
 use crate::Float;
 use crate::conv::problem::{Axis, Bank, Problem};
 use crate::cpu_product::product;
+use crate::float::ViaF32;
 
 /// Rearranges OIHW `filters`, which are not empty.
 pub fn transpose(bank: &Bank, filters: &[f32], transposed: &mut [f32]) {

@@ -2,6 +2,7 @@
 //! type, and widen it in registers.
 
 use crate::Float;
+use crate::float::ViaF32;
 use crate::gemm::problem::Problem;
 
 /// With more rows than this, packing B for the `gemm` crate pays.

@@ -17,7 +17,7 @@ use half::{bf16, f16};
 use super::OPERATION;
 use super::call::Call;
 use super::problem::{Operand, Problem};
-use crate::float::ElementType;
+use crate::float::{ElementType, ViaF32};
 use crate::{Activation, Float, cpu_product};
 
 /// The most elements in a block of C.

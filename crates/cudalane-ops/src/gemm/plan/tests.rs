@@ -4,6 +4,7 @@ use cudalane::{Device, Profile, Stream, View, ViewMut};
 use testkit::{Context, Outcome, Rng, gaussian};
 
 use super::*;
+use crate::float::ViaF32;
 use crate::plan::check::{Expected, gpu};
 use crate::{Activation, Epilogue, Float, Gemm, Kernels, bf16, f16};
 

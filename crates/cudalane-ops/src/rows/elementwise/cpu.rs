@@ -4,6 +4,7 @@ use rayon::prelude::*;
 
 use super::problem::{Formula, Problem};
 use crate::Float;
+use crate::float::ViaF32;
 use crate::rows::host::{self, PIECE};
 
 /// Without `a`, it works in place.

@@ -5,6 +5,7 @@ use rayon::prelude::*;
 
 use super::Problem;
 use crate::Float;
+use crate::float::ViaF32;
 use crate::rows::host;
 
 pub(super) fn run<T: Float>(
@@ -27,7 +28,8 @@ pub(super) fn run<T: Float>(
             T::narrow_slice(values, residual);
             T::widen_slice(residual, values);
         }
-        let mean_of = |sum: f64| (sum / shape.columns as f64) as f32;
+        // The sum overflows where a GPU's does.
+        let mean_of = |sum: f64| sum as f32 / shape.columns as f32;
         let mean = if is_centred { mean_of(host::sum(values, |x| x)) } else { 0.0 };
         let variance = mean_of(host::sum(values, |x| (x - mean) * (x - mean)));
         let scale = (variance + epsilon).sqrt().recip();

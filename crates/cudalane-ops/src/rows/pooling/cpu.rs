@@ -4,6 +4,7 @@ use rayon::prelude::*;
 
 use super::problem::Problem;
 use crate::Float;
+use crate::float::ViaF32;
 use crate::rows::host;
 
 pub(super) fn run<T: Float>(problem: &Problem, input: &[T], output: &mut [T]) {

@@ -4,6 +4,7 @@ use rayon::prelude::*;
 
 use super::Problem;
 use crate::Float;
+use crate::float::ViaF32;
 use crate::rows::host;
 
 /// The longest part of a row that one task takes.
@@ -13,7 +14,7 @@ pub(super) fn reduce<T: Float, U: Float>(problem: &Problem, x: &[T], out: &mut [
     let factor = problem.factor();
     for_rows(problem, x, out, |row, scratch| {
         U::narrow(if problem.adds() {
-            (sum(row, scratch) / f64::from(factor)) as f32
+            sum(row, scratch) as f32 / factor
         } else {
             factor * largest(row, 0, factor, scratch).map_or(f32::NEG_INFINITY, |(_, value)| value)
         })

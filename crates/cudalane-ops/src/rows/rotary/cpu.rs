@@ -2,6 +2,7 @@
 
 use super::problem::{Cache, Problem};
 use crate::Float;
+use crate::float::ViaF32;
 use crate::rows::host;
 
 pub(super) fn rotate<T: Float>(problem: &Problem, table: &[f32], positions: &[u32], qkv: &mut [T]) {

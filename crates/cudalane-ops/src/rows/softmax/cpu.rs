@@ -2,6 +2,7 @@
 
 use super::Problem;
 use crate::Float;
+use crate::float::ViaF32;
 use crate::rows::host;
 
 /// Without `x`, it works in place.

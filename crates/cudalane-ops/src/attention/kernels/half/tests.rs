@@ -8,6 +8,7 @@ use testkit::{Context, Outcome, Rng, anyhow, ensure, gaussian};
 
 use super::super::arrays;
 use super::*;
+use crate::float::ViaF32;
 use crate::plan::check::{Expected, gpu};
 use crate::{Attention, AttentionExtras, Float, Kernels};
 

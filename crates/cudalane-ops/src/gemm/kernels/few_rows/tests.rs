@@ -3,6 +3,7 @@ use half::{bf16, f16};
 use testkit::{Context, Outcome, Rng, gaussian};
 
 use super::*;
+use crate::float::ViaF32;
 use crate::gemm::call::RmsNorm;
 use crate::plan::check::{Expected, gpu};
 use crate::{Activation, Epilogue, Float, Gemm, Kernels};
