@@ -143,7 +143,7 @@ pub fn write() -> Result<()> {
     }
     let payload = dist.join("payload.tar.xz");
     // The binaries share most of their code, which a large dictionary stores once.
-    let pack = ["--sort=name", "-I", "xz -T1 --lzma2=preset=1,dict=32MiB", "-cf"];
+    let pack = ["--sort=name", "-I", "xz -T1 --lzma2=preset=4,dict=64MiB", "-cf"];
     run(Command::new("tar").args(pack).arg(&payload).arg("-C").arg(&stage).arg("."))?;
     fs::remove_dir_all(stage)?;
     fs::copy(crate::workspace().join("xtask/run"), dist.join("run"))?;
