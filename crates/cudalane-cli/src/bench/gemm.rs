@@ -15,7 +15,7 @@ use rayon::prelude::*;
 
 use self::data::Data;
 use super::samples::{Stretches, Values, log_uniform};
-use super::{Bench, Measurement};
+use super::{Bench, Measurement, timing};
 
 /// Results are checked in this many stretches of C, each this long.
 const STRETCHES: usize = 32;
@@ -24,6 +24,8 @@ const STRETCH: usize = 32;
 const ERROR_LIMIT: f64 = 1.5e-6;
 /// A few sums can all happen to lie near zero, which makes any relative error large.
 const ERROR_LIMIT_OF_FEW: f64 = 1e-3;
+/// The turns that each side takes in 16 bits.
+const ROUNDS: usize = 7;
 
 #[derive(Clone, Copy)]
 struct Case {
@@ -186,40 +188,50 @@ fn compare<T: Float + Element<Scalar = f32>, C: Float>(
             None => values[which].at(index),
             Some(both) => both[which][index].widen().into(),
         };
-        let measure = |bench: &mut Bench, case: Case, name, run: &Run<C>| -> Result<_> {
+        let mut c = stream.zeros(case.ungated().lengths()[2])?;
+        let error = |case: Case, run: &Run<C>| -> Result<_> {
             let mut c = stream.zeros(case.lengths()[2])?;
             stream.fill(&mut c, C::narrow(case.old()))?;
             run(&stream, c.view_mut())?;
-            let error = reference(&case, value).error(&stream, &c)?;
-            Ok(Measurement::new(
-                name,
-                bench.time_cold(|stream| run(stream, c.view_mut()))?,
-                Some(error),
-            ))
+            reference(&case, value).error(&stream, &c)
         };
 
-        let mut peers = Vec::new();
-        if let Some(blas) = &blas {
-            let product = Product::new(m, case.ungated().sizes[1], k).batches(batches);
-            let product = product.transpose_a(flip_a).transpose_b(flip_b);
-            let peer = if case.gated { "cuBLAS, with no gate" } else { "cuBLAS" };
-            peers.push(measure(bench, case.ungated(), peer, &|stream, c| match widens {
-                true => blas.gemm_to_f32(stream, product, 1.0, &a, &b, beta, c.cast()?),
-                false => blas.gemm(stream, product, 1.0, &a, &b, beta, c.cast()?),
-            })?);
-        }
+        let product = Product::new(m, case.ungated().sizes[1], k).batches(batches);
+        let product = product.transpose_a(flip_a).transpose_b(flip_b);
+        let (a, b) = (&a, &b);
+        let peer = blas.as_ref().map(|blas| {
+            move |stream: &Stream, c: ViewMut<C>| match widens {
+                true => blas.gemm_to_f32(stream, product, 1.0, a, b, beta, c.cast()?),
+                false => blas.gemm(stream, product, 1.0, a, b, beta, c.cast()?),
+            }
+        });
 
         let gemm = Gemm::new(m, n, k).transpose_a(flip_a).transpose_b(flip_b).beta(beta);
         let gemm = gemm.batches(batches).gated(case.gated).kernels(kernels);
         let epilogue =
             if case.gated { Epilogue::new().activation(Activation::Silu) } else { Epilogue::new() };
-        let layer = case.prepared.then(|| gemm.prepare(&stream, &b)).transpose()?;
-        let ours = measure(bench, case, "cudalane", &|stream, c| match (&layer, widens) {
-            (Some(layer), true) => layer.run_to_f32_with(stream, m, &a, epilogue, c.cast()?),
-            (Some(layer), false) => layer.run_with(stream, m, &a, epilogue, c.cast()?),
-            (None, true) => gemm.run_to_f32_with(stream, &a, &b, epilogue, c.cast()?),
-            (None, false) => gemm.run_with(stream, &a, &b, epilogue, c.cast()?),
-        })?;
+        let layer = case.prepared.then(|| gemm.prepare(&stream, b)).transpose()?;
+        let own = |stream: &Stream, c: ViewMut<C>| match (&layer, widens) {
+            (Some(layer), true) => layer.run_to_f32_with(stream, m, a, epilogue, c.cast()?),
+            (Some(layer), false) => layer.run_with(stream, m, a, epilogue, c.cast()?),
+            (None, true) => gemm.run_to_f32_with(stream, a, b, epilogue, c.cast()?),
+            (None, false) => gemm.run_with(stream, a, b, epilogue, c.cast()?),
+        };
+
+        let mut time = |run: &Run<C>| bench.time_cold(|stream| run(stream, c.view_mut()));
+        let [ms, peer_ms] = match &peer {
+            // 16-bit products reach the card's power limit, and then whoever goes second is slower.
+            Some(peer) if is_half => {
+                timing::race(ROUNDS, |who| time([&own as &Run<C>, peer][who]))?
+            }
+            Some(peer) => time(peer).and_then(|theirs| Ok([time(&own)?, theirs]))?,
+            None => [time(&own)?, f64::NAN],
+        };
+        let ours = Measurement::new("cudalane", ms, Some(error(case, &own)?));
+        let peer_name = if case.gated { "cuBLAS, with no gate" } else { "cuBLAS" };
+        let peer_error = peer.map(|peer| error(case.ungated(), &peer)).transpose()?;
+        let peers =
+            Vec::from_iter(peer_error.map(|it| Measurement::new(peer_name, peer_ms, Some(it))));
         // A gated product has no peer with the same result.
         let theirs = peers.first().filter(|_| !case.gated).and_then(|peer| peer.error);
         let limit = match is_half {
