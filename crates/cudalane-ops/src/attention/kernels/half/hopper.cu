@@ -62,6 +62,12 @@ struct Ring {
     if (threadIdx.x % WARP == 0) empty[at.stage].arrive();
     at.advance();
   }
+
+  // The same where each thread is a reader. racecheck does not let one answer for the others.
+  __device__ __forceinline__ void release_by_thread(RingPosition<LENGTH>& at) {
+    empty[at.stage].arrive();
+    at.advance();
+  }
 };
 
 struct Shared {
@@ -189,8 +195,7 @@ __device__ __forceinline__ void load_values(const Problem& problem, u32 box_keys
     shared.posted[q.stage].wait(q.parity);
     const Task task = shared.tasks[posts % POSTED_TASKS];
     if (task.tiles == 0) return;
-    __syncwarp();
-    shared.q_ring.release(q);
+    shared.q_ring.release_by_thread(q);
     // TMA itself gives zeros past the end of a plain array.
     const bool is_cache = problem.key_lengths || problem.block_table;
     const Span used = {task.head.visible_to_query(problem, 0).begin, task.head.keys};
@@ -311,7 +316,7 @@ __device__ __forceinline__ void consume(const Problem& problem, const Arrays& ar
   float rescales[2];
   const auto softmax = [&] {
     shared.k_ring.release(k);
-    if (--tiles_left == 0) shared.q_ring.release(q);
+    if (--tiles_left == 0) shared.q_ring.release_by_thread(q);
     if (CAPS && problem.softcap != 0.0f) {
       const float to_argument = problem.scale * problem.softcap_reciprocal * (2.0f * LOG2_E);
 #pragma unroll
@@ -385,7 +390,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
   allow_next_kernel();
   if (threadIdx.x == 0) {
     q_map.prefetch(), k_map.prefetch(), v_map.prefetch();
-    shared.q_ring.init(CONSUMER_WARPS + 1);
+    shared.q_ring.init((CONSUMER_WARPS + 1) * WARP);
     shared.k_ring.init(CONSUMER_WARPS);
     shared.v_ring.init(CONSUMER_WARPS);
 #pragma unroll

@@ -205,7 +205,8 @@ struct Block {
         wgmma_half<T>(sums, a[i], stage + descriptor_step(first + i), true);
       wgmma_commit();
       if (ends && in_pass == 0) {
-        release(fixed.patch_empty[inputs.slot]);
+        // Every lane has read the patch, and racecheck does not let one answer for the others.
+        fixed.patch_empty[inputs.slot].arrive();
         inputs.advance(patches.buffers);
       }
       wgmma_wait<1>(sums);
@@ -278,7 +279,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
     }
     if (lane < MOST_BUFFERS) {
       fixed.patch_full[lane].init(by_tma ? 1 : LOADER_WARPS * WARP);
-      fixed.patch_empty[lane].init(MULTIPLYING_WARPS);
+      fixed.patch_empty[lane].init(MULTIPLYING_WARPS * WARP);
     }
     publish_mbarriers();
     if (lane == 0)
