@@ -86,9 +86,14 @@ impl Variant {
         };
         let threads = chunks.div_ceil(holding.chunks());
         let team = if holding == Holding::Clustered {
-            let blocks = threads.div_ceil(CLUSTERED_THREADS).next_power_of_two().min(MOST_BLOCKS);
-            let threads = threads.div_ceil(blocks).next_multiple_of(WARP);
-            Team { threads: threads.min(2 * CLUSTERED_THREADS), blocks }
+            let fewest = threads.div_ceil(CLUSTERED_THREADS).min(MOST_BLOCKS);
+            let teams = (fewest..=MOST_BLOCKS).rev().map(|blocks| {
+                let threads = threads.div_ceil(blocks).next_multiple_of(WARP);
+                Team { threads: threads.min(2 * CLUSTERED_THREADS), blocks }
+            });
+            // Bandwidth follows the part of a row that a multiprocessor's resident blocks hold.
+            let held = |team: &Team| MOST_THREADS / team.threads * (1 << 16) / team.blocks;
+            teams.max_by_key(held).expect("there is at least one size")
         } else {
             Team::in_block(threads)
         };

@@ -88,6 +88,15 @@ extern "C" __global__ void __launch_bounds__(1024, 1)
     if (has_loose) *sum = loose.words[0] = narrow<ELEMENT>(loose[0] + widen(*sum));
   }
 
+  // Unaligned weights take several loads each, which would wait for the L2 cache in turn. Where
+  // rows are short, many blocks would ask for the same lines at once, which is far slower.
+#pragma unroll
+  for (int i = 0; i < HELD && LOOSE && CLUSTERED; ++i) {
+    const u64 column = cut.head + row.place(i) * WIDTH;
+    if (row.has(i) && weights) asm volatile("prefetch.global.L1 [%0];" ::"l"(weights + column));
+    if (row.has(i) && biases) asm volatile("prefetch.global.L1 [%0];" ::"l"(biases + column));
+  }
+
   float mean = 0.0f;
   if (problem.is_centred) {
     mean = loose[0];
