@@ -103,7 +103,8 @@ pub fn special_values<T: Float>(stream: &Stream, kernels: Kernels) -> Outcome {
     let (inf, nan) = (f32::INFINITY, f32::NAN);
     let plain = (1.0, 0, 1.0);
     // The logits and the options, then which of them can be drawn. None means the argmax.
-    let cases: [([f32; 4], Options, Option<&[usize]>); 10] = [
+    type Case = ([f32; 4], Options, Option<&'static [usize]>);
+    let cases: [Case; 10] = [
         ([1.0, nan, inf, nan], plain, None),
         ([1.0, inf, inf, 0.0], (1.0, 2, 0.5), None),
         ([-inf; 4], plain, None),

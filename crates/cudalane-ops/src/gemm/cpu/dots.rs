@@ -131,7 +131,11 @@ mod avx2 {
                 [load(b[0].add(at)), load(b[1].add(at)), load(b[2].add(at)), load(b[3].add(at))]
             };
             // The next rows of a dense B follow these.
-            _mm_prefetch::<_MM_HINT_T0>(b[0].wrapping_add(COLUMNS * (k + at)).cast());
+            #[allow(unused_unsafe, reason = "the oldest supported Rust needs it")]
+            // SAFETY: a prefetch takes any address.
+            unsafe {
+                _mm_prefetch::<_MM_HINT_T0>(b[0].wrapping_add(COLUMNS * (k + at)).cast());
+            }
             for row in 0..ROWS {
                 // SAFETY: as above.
                 let of_a = unsafe { load(a[row].add(at)) };
