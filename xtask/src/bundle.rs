@@ -107,6 +107,7 @@ pub fn write() -> Result<()> {
         "--exclude=xtask",
         "--exclude=ntt-interop",
         "--exclude=cudalane-plonky3",
+        "--exclude=cudalane-python",
         "--bins",
         "--lib",
         "--example=resnet",
@@ -127,10 +128,15 @@ pub fn write() -> Result<()> {
     }
     build_plonky3_benchmark(&stage.join("peers/plonky3"))?;
 
+    // The wheel travels unpacked, so that its kernels compress with the other copies of them.
+    let install = ["-m", "pip", "install", "--quiet", "--no-deps", "./python", "--target"];
+    run(Command::new("python3").args(install).arg(stage.join("python")))?;
+
     run(Command::new("sh").arg("bench/sppark/fetch.sh"))?;
     run(Command::new("sh").arg("bench/sp1/fetch.sh"))?;
     for (sources, folder) in [
         ("bench/torch", "peers"),
+        ("python/tests", "python"),
         ("bench/sppark/build.sh bench/sppark/peer.cu bench/sppark/sources", "peers/sppark"),
         ("bench/sp1/build.sh bench/sp1/peer.cu bench/sp1/sources", "peers/sp1"),
         ("compat/tests/caller.h compat/tests/caller_gpu.cu", "compat"),

@@ -22,6 +22,7 @@ const CHARTS: [(&str, &[Suite]); 2] = [
         "docs/jobs.svg",
         &[
             ("llama", "Llama, beside torch.compile", RED),
+            ("pytorch", "f32 models, beside PyTorch", RED),
             ("gemm-bf16", "bf16 GEMM, beside cuBLAS", BLUE),
             ("attention-bf16", "bf16 attention, beside cuDNN", ORANGE),
             ("conv-bf16", "bf16 convolution, beside cuDNN", GREEN),

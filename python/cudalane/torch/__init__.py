@@ -1,0 +1,60 @@
+"""Sends an unmodified PyTorch model's f32 products, attention and convolutions to our kernels.
+
+The kernels replace PyTorch's at the dispatcher's CUDA key. That lies below autograd, autocast and
+`torch.compile`, so all of those work as before. It needs PyTorch 2.9 or later.
+"""
+
+from types import TracebackType
+
+from . import _attention, _convolution, _products, _routing
+
+__all__ = ["Enabled", "disable", "enable", "stats"]
+
+_KERNELS = _products.KERNELS | _attention.KERNELS | _convolution.KERNELS
+
+
+class Enabled:
+    """What `enable` returns. A `with` block on it restores the state from before that call."""
+
+    def __init__(self, previous: _routing.Mode) -> None:
+        self._previous = previous
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        trace: TracebackType | None,
+    ) -> None:
+        _routing.switch(self._previous, _KERNELS)
+
+
+def enable(*, always: bool = False) -> Enabled:
+    """Take over from now on, in every thread, or for the length of a `with` block.
+
+    A call that we do not support, or that PyTorch would run faster, still goes to PyTorch's kernel.
+    With `always`, we take every call that we support.
+    """
+    mode = _routing.Mode.ALWAYS if always else _routing.Mode.WHERE_FASTER
+    return Enabled(_routing.switch(mode, _KERNELS))
+
+
+def disable() -> None:
+    """Give every operation back to PyTorch."""
+    _routing.switch(_routing.Mode.OFF, _KERNELS)
+
+
+def stats(*, reset: bool = False) -> dict[str, dict[str, int]]:
+    """Count the calls of each operation by where they went, and why.
+
+    For example, `{"mm": {"cudalane": 12, "PyTorch: too small to gain": 1}}`. A CUDA graph's calls
+    count when it is captured. `reset` starts the counts again.
+    """
+    counts: dict[str, dict[str, int]] = {}
+    for (operation, reason), count in sorted(_routing.COUNTS.items()):
+        counts.setdefault(operation, {})[f"PyTorch: {reason}" if reason else "cudalane"] = count
+    if reset:
+        _routing.COUNTS.clear()
+    return counts

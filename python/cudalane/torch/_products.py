@@ -1,0 +1,68 @@
+"""Matrix products. Their gradients are products too, so autograd brings those here as well."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import _native
+from .._pytorch import library_of
+from ._routing import Kernel, slower, takes, unsuitable
+
+# Below 512³ multiply-adds, both kernels take about as long as their launch.
+LEAST_WORK = 1 << 27
+
+
+def _obstacle(axes: int, a: Tensor, b: Tensor, addend: Tensor | None, out: Tensor | None) -> str:
+    left, right = a.shape, b.shape
+    if not (len(left) == len(right) == axes and left[-1] == right[-2] and left[:-2] == right[:-2]):
+        return "invalid arguments"
+    if reason := unsuitable(a, b, addend, out):
+        return reason
+    shape = (*left[:-1], right[-1])
+    if out is not None and not (out.shape == shape and out.is_contiguous()):
+        return "out is not dense, or has to be resized"
+    if addend is not None and addend.shape != shape[-1:]:
+        sizes = zip(reversed(addend.shape), reversed(shape), strict=False)
+        if addend.ndim > axes or any(size not in (1, whole) for size, whole in sizes):
+            return "invalid arguments"
+    return slower(a.numel() * right[-1], LEAST_WORK, torch.backends.cuda.matmul)
+
+
+def _multiply(
+    name: str, axes: int, pytorch: Kernel, a: Tensor, b: Tensor, **options: Any
+) -> Tensor:
+    out = options.get("out")
+    if not takes(name, _obstacle(axes, a, b, None, out)):
+        return pytorch(a, b, **options)
+    return _native.matmul(library_of(a), a, b, None, out)
+
+
+def _multiply_and_add(
+    name: str, axes: int, pytorch: Kernel, addend: Tensor, a: Tensor, b: Tensor, **options: Any
+) -> Tensor:
+    alpha, beta, out = options.get("alpha", 1), options.get("beta", 1), options.get("out")
+    # With an α of zero, PyTorch keeps NaN in the factors from the result.
+    is_plain = alpha != 0 and not isinstance(alpha + beta, complex)
+    if not takes(name, _obstacle(axes, a, b, addend, out) if is_plain else "α is zero or complex"):
+        return pytorch(addend, a, b, **options)
+    library = library_of(a)
+    if beta == 1 and addend.shape == b.shape[-1:]:
+        return _native.matmul(library, a, b, addend, out, alpha)
+    if beta != 0:
+        out = (a.new_empty((*a.shape[:-1], b.shape[-1])) if out is None else out).copy_(addend)
+    return _native.matmul(library, a, b, None, out, alpha, beta)
+
+
+# torch.compile calls the `out` forms.
+KERNELS: dict[str, Kernel] = {
+    name + form: functools.partial(kernel, name, axes)
+    for name, axes, kernel in (
+        ("mm", 2, _multiply),
+        ("bmm", 3, _multiply),
+        ("addmm", 2, _multiply_and_add),
+        ("baddbmm", 3, _multiply_and_add),
+    )
+    for form in ("", ".out")
+}
