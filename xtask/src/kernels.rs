@@ -3,18 +3,12 @@
 use anyhow::{Context, Result};
 use rayon::prelude::*;
 
-/// With no `architectures`, each unit is compiled once, for the newest that it serves. Its shipped
-/// PTX shows that it compiles for the oldest.
+/// Compiles each unit for each of the `architectures` that it serves.
 pub fn compile(architectures: &[String]) -> Result<()> {
     let mut builds = Vec::new();
     for architecture in architectures {
         let sources = cudalane_ops::sources(architecture).into_iter();
         builds.extend(sources.map(|(id, source)| (id, source, architecture.as_str())));
-    }
-    if architectures.is_empty() {
-        let newest = |oldest| if oldest == "compute_90a" { "sm_90a" } else { "sm_120" };
-        let sources = cudalane_ops::shipped_sources().into_iter();
-        builds.extend(sources.map(|(id, source, oldest)| (id, source, newest(oldest))));
     }
     let start = std::time::Instant::now();
     builds.par_iter().with_max_len(1).try_for_each(|(id, source, architecture)| {

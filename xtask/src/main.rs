@@ -31,7 +31,8 @@ enum Task {
     },
     /// Check that NVRTC compiles every built-in kernel
     Kernels {
-        /// Such as sm_80. By default, each kernel is compiled for the newest that it serves
+        /// The default is the newest. The shipped PTX covers the oldest, and the tests cover sm_90a
+        #[arg(default_value = "sm_120")]
         architectures: Vec<String>,
     },
     /// Compile some kernels to PTX and to machine code, and print the time and size of each
