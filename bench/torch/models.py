@@ -9,6 +9,7 @@ import copy
 import json
 import statistics
 import sys
+import threading
 import time
 from collections.abc import Callable
 
@@ -60,6 +61,8 @@ def step(model: Module, x: Tensor, is_training: bool) -> list[Tensor]:
 
 def side(is_ours: bool) -> contextlib.AbstractContextManager[None]:
     """Run a block on our kernels, or on PyTorch's."""
+    if threading.active_count() > 1:
+        raise RuntimeError("beside another thread, PyTorch's calls would pass through Python too")
     return cudalane.torch.enable() if is_ours else contextlib.nullcontext()
 
 

@@ -42,6 +42,8 @@ def attention(
     keys). It is boolean, where true is seen, or is of `q`'s type and is added to the scores. A
     query that sees no key gives zeros.
     """
+    if scale is not None and not hasattr(scale, "__float__"):
+        raise TypeError(f"scale must be a number, not {scale!r}")
     if mask is None:
         library, (q, k, v) = adopt(q=q, k=k, v=v)
     else:
@@ -69,6 +71,8 @@ def ntt(x: Array, field: Field, *, inverse: bool = False) -> Array:
     (…, n, 4) for the others, with the least significant limb first. Signed types of those widths
     serve too. n is a power of two, and both sides are in natural order.
     """
+    if not isinstance(field, str):
+        raise TypeError(f"field must be a name, not {field!r}")
     library, (given,) = adopt(x=x)
     result: Array = _plan(library.gpu, field, tuple(given.shape[-2:])).run(
         library, given, bool(inverse)

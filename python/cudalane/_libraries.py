@@ -72,7 +72,7 @@ class NumPy(Library):
             numpy.longdouble,
             numpy.clongdouble,
         ):
-            raise TypeError(f"{name} is {array.dtype}, which DLPack does not have")
+            raise TypeError(f"{name} is {array.dtype}, which NumPy cannot pass through DLPack")
         try:
             return capsule(array, None)
         except BufferError:

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+from torch.autograd.forward_ad import unpack_dual
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.utils.dlpack import to_dlpack
 
 from ._libraries import Library, Order
@@ -47,7 +49,13 @@ def adopt_tensor(name: str, tensor: Tensor) -> tuple[Library, Tensor]:
         raise ValueError(f"{name} is on {tensor.device}, which is neither the CPU nor a CUDA GPU")
     if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
         raise TypeError(f"{name} is a sparse, nested or quantized tensor")
-    if tensor.requires_grad and torch.is_grad_enabled():
+    is_wrapper = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+    if is_wrapper or torch._is_functional_tensor(tensor) or not torch._C._has_storage(tensor):
+        raise TypeError(f"{name} has no memory of its own, as under vmap or in a fake tensor")
+    if torch.jit.is_tracing() or get_proxy_mode():
+        raise TypeError(f"{name} is being traced, and a trace would leave this function out")
+    has_tangent = unpack_dual(tensor).tangent is not None
+    if has_tangent or (tensor.requires_grad and torch.is_grad_enabled()):
         raise ValueError(
             f"{name} requires a gradient, which this function would lose; "
             "detach it, or call PyTorch's own function under cudalane.torch.enable()"

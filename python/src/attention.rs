@@ -61,7 +61,10 @@ pub fn attention<'py>(
     let mut extras = Extras { mask: None, log_sum_exp: None };
     if let Some(object) = mask {
         let (mask, scores) = (library.array(object, "mask")?, [batch, heads, queries, keys]);
-        if mask.dtype == Dtype::BOOL { mask.require_device_of(&q) } else { mask.require_like(&q) }?;
+        mask.require_device_of(&q)?;
+        let (dtype, own) = (mask.dtype, q.dtype);
+        let is_known = dtype == Dtype::BOOL || dtype == own;
+        require!(is_known, PyTypeError, "mask is {dtype}, and neither bool nor {own}, as q is");
         let fits = broadcast(&mask.shape, &scores).is_some_and(|common| common == scores);
         require!(fits, PyValueError, "{mask} does not broadcast to the scores, {scores:?}");
         let shape = mask.shape.clone();

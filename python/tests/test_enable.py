@@ -1,6 +1,7 @@
 """`cudalane.torch.enable()`: as accurate as PyTorch, forward and backward."""
 
 import copy
+import threading
 
 import cudalane
 import pytest
@@ -204,6 +205,58 @@ def test_errors_stay_those_of_pytorch(torch):
         a @ a
     with pytest.raises(RuntimeError, match="channels"):
         torch.nn.functional.conv2d(images, images[:, :2])
+    with pytest.raises(RuntimeError, match="bias"):
+        torch.nn.functional.conv2d(images, images, a[:1, :1])
+    assert not ours()
+
+
+def test_an_out_that_overlaps_the_bias(torch):
+    a, out = randn(torch, (64, 64), (64, 64))
+    cudalane.torch.enable(always=True)
+    torch.addmm(out[0], a, a, out=out)
+    exact = out.double() + a.double() @ a.double()
+    assert error(torch.addmm(out, a, a, out=out), exact) < 1e-6
+    expected = {"cudalane": 1, "PyTorch: out shares memory with an input": 1}
+    assert cudalane.torch.stats()["addmm"] == expected
+
+
+def test_blocks_that_overlap(torch):
+    (a,) = randn(torch, (8, 8))
+    first, second = (cudalane.torch.enable(always=True) for _ in range(2))
+    first.__exit__(None, None, None)
+    a @ a
+    second.__exit__(None, None, None)
+    a @ a
+    assert cudalane.torch.stats() == {"mm": {"cudalane": 1}}
+
+
+def test_switching_beside_other_threads(torch):
+    a, stop, results = torch.ones(64, 64, device=DEVICE), threading.Event(), []
+
+    def work():
+        while not stop.is_set():
+            results.append(float((a @ a)[0, 0] + (a.double() @ a.double())[0, 0]))
+
+    threads = [threading.Thread(target=work) for _ in range(3)]
+    with cudalane.torch.enable():
+        for thread in threads:
+            thread.start()
+    for _ in range(200):
+        with cudalane.torch.enable(always=True):
+            a @ a
+    stop.set()
+    for thread in threads:
+        thread.join()
+    assert set(results) == {128}
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_torchscript(torch):
+    x, w = randn(torch, (2, 8, 9, 9), (8, 8, 3, 3))
+    traced = torch.jit.trace(lambda x: torch.conv2d(x, w), x)
+    cudalane.torch.enable(always=True)
+    assert error(traced(x), torch.conv2d(x.double(), w.double())) < 1e-6
+    assert ours() == {"convolution"}
 
 
 def test_workspace_is_from_pytorch(torch):

@@ -54,6 +54,10 @@ def test_wrong_tensors(torch, cupy):
         cudalane.matmul(x, cupy.ones((2, 2), "f4"))
     with pytest.raises(ValueError, match="a requires a gradient"):
         cudalane.matmul(x.clone().requires_grad_(), x)
+    with pytest.raises(TypeError, match="a has no memory of its own"):
+        torch.vmap(cudalane.matmul)(x, x)
+    with pytest.raises(TypeError, match="a is being traced"):
+        torch.jit.trace(lambda x: cudalane.matmul(x, x), x)
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")

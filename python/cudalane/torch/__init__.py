@@ -14,10 +14,10 @@ _KERNELS = _products.KERNELS | _attention.KERNELS | _convolution.KERNELS
 
 
 class Enabled:
-    """What `enable` returns. A `with` block on it restores the state from before that call."""
+    """What `enable` returns. The end of a `with` block on it undoes that call."""
 
-    def __init__(self, previous: _routing.Mode) -> None:
-        self._previous = previous
+    def __init__(self, ticket: object) -> None:
+        self._ticket = ticket
 
     def __enter__(self) -> None:
         pass
@@ -28,7 +28,7 @@ class Enabled:
         error: BaseException | None,
         trace: TracebackType | None,
     ) -> None:
-        _routing.switch(self._previous, _KERNELS)
+        _routing.withdraw(self._ticket)
 
 
 def enable(*, always: bool = False) -> Enabled:
@@ -38,12 +38,12 @@ def enable(*, always: bool = False) -> Enabled:
     With `always`, we take every call that we support.
     """
     mode = _routing.Mode.ALWAYS if always else _routing.Mode.WHERE_FASTER
-    return Enabled(_routing.switch(mode, _KERNELS))
+    return Enabled(_routing.request(mode, _KERNELS))
 
 
 def disable() -> None:
     """Give every operation back to PyTorch."""
-    _routing.switch(_routing.Mode.OFF, _KERNELS)
+    _routing.withdraw()
 
 
 def stats(*, reset: bool = False) -> dict[str, dict[str, int]]:

@@ -30,21 +30,41 @@ class Layer(NamedTuple):
         return [[steps[0], steps[-1]] for steps in (self.stride, self.padding, self.dilation)]
 
 
-def _obstacle(x: Tensor, w: Tensor, other: Tensor | None, layer: Layer) -> str:
+class Cudnn(NamedTuple):
+    """The settings of PyTorch's own kernel."""
+
+    enabled: bool
+    allows_tf32: bool
+
+
+def _output_shape(x: Tensor, w: Tensor, layer: Layer) -> tuple[int, ...] | None:
+    """Return it, unless the arguments disagree."""
+    if any(len(steps) not in (1, 2) for steps in layer[:3]):
+        return None
+    (batch, channels, *image), (outputs, inputs, *taps) = x.shape, w.shape
+    stride, padding, dilation = layer.steps()
+    if min(*stride, *dilation, *taps, *image, layer.groups) < 1 or min(padding) < 0:
+        return None
+    room = [image[i] + 2 * padding[i] - dilation[i] * (taps[i] - 1) - 1 for i in range(2)]
+    if min(room) < 0 or channels != inputs * layer.groups or outputs % layer.groups:
+        return None
+    return batch, outputs, room[0] // stride[0] + 1, room[1] // stride[1] + 1
+
+
+def _obstacle(
+    x: Tensor, w: Tensor, bias: Tensor | None, gradient: Tensor | None, layer: Layer, cudnn: Cudnn
+) -> str:
     if layer.transposed or x.ndim != 4 or w.ndim != 4:
         return "transposed, or not in two dimensions"
-    if reason := unsuitable(x, w, other):
+    if reason := unsuitable(x, w, bias, gradient):
         return reason
-    if any(len(steps) not in (1, 2) for steps in layer[:3]):
+    shape = _output_shape(x, w, layer)
+    has_bad_bias = bias is not None and bias.shape != w.shape[:1]
+    if shape is None or has_bad_bias or (gradient is not None and gradient.shape != shape):
         return "invalid arguments"
-    stride, padding, dilation = layer.steps()
-    if min(*stride, *dilation, layer.groups) < 1 or min(padding) < 0:
-        return "invalid arguments"
-    if not torch.backends.cudnn.enabled:
+    if not cudnn.enabled:
         return "cuDNN is off, which changes the result's layout"
-    # The output has about as many pixels as the strides leave of the input's.
-    pixels = x.shape[0] * -(-x.shape[2] // stride[0]) * -(-x.shape[3] // stride[1])
-    return slower(pixels * w.numel(), LEAST_WORK, torch.backends.cudnn.conv)
+    return slower(shape[0] * shape[2] * shape[3] * w.numel(), LEAST_WORK, cudnn.allows_tf32)
 
 
 def _is_channels_last(x: Tensor, w: Tensor) -> bool:
@@ -56,16 +76,11 @@ def _is_channels_last(x: Tensor, w: Tensor) -> bool:
 def _convolution(
     pytorch: Kernel, x: Tensor, w: Tensor, bias: Tensor | None, *options: Any
 ) -> Tensor:
-    layer = Layer(*options)
-    if takes("convolution", _obstacle(x, w, bias, layer)):
-        try:
-            return _native.conv2d(
-                library_of(x), x, w, layer.steps(), layer.groups, bias, _is_channels_last(x, w)
-            )
-        except ValueError:
-            # PyTorch's users expect its own exception for shapes that disagree.
-            pass
-    return pytorch(x, w, bias, *options)
+    layer, cudnn = Layer(*options[:6]), Cudnn(*options[-2:])
+    if not takes("convolution", _obstacle(x, w, bias, None, layer, cudnn)):
+        return pytorch(x, w, bias, *options)
+    channels_last = _is_channels_last(x, w)
+    return _native.conv2d(library_of(x), x, w, layer.steps(), layer.groups, bias, channels_last)
 
 
 def _mirrored_padding(w: Tensor, layer: Layer) -> list[int]:
@@ -102,7 +117,8 @@ def _convolution_backward(
     pytorch: Kernel, gradient: Tensor, x: Tensor, w: Tensor, bias_shape: object, *options: Any
 ) -> Any:
     layer, wanted = Layer(*options[:-1]), list(options[-1])
-    reason, ours = _obstacle(x, w, gradient, layer), {}
+    cudnn = Cudnn(torch.backends.cudnn.enabled, torch.backends.cudnn.conv.fp32_precision == "tf32")
+    reason, ours = _obstacle(x, w, None, gradient, layer, cudnn), {}
     if wanted[0]:
         is_convolution = reason or (
             set(layer.stride) == {1} and min(_mirrored_padding(w, layer)) >= 0
@@ -123,7 +139,8 @@ def _convolution_backward(
     return tuple(ours.get(index, result) for index, result in enumerate(theirs))
 
 
+# `convolution` calls `_convolution`, and TorchScript calls only that.
 KERNELS: dict[str, Kernel] = {
-    "convolution": _convolution,
+    "_convolution": _convolution,
     "convolution_backward": _convolution_backward,
 }

@@ -23,11 +23,16 @@ def _obstacle(axes: int, a: Tensor, b: Tensor, addend: Tensor | None, out: Tenso
     shape = (*left[:-1], right[-1])
     if out is not None and not (out.shape == shape and out.is_contiguous()):
         return "out is not dense, or has to be resized"
+    if out is not None:
+        read = (a, b) if addend is None or addend is out else (a, b, addend)
+        if any(torch._C._is_alias_of(out, tensor) for tensor in read):
+            return "out shares memory with an input"
     if addend is not None and addend.shape != shape[-1:]:
         sizes = zip(reversed(addend.shape), reversed(shape), strict=False)
         if addend.ndim > axes or any(size not in (1, whole) for size, whole in sizes):
             return "invalid arguments"
-    return slower(a.numel() * right[-1], LEAST_WORK, torch.backends.cuda.matmul)
+    allows_tf32 = torch.backends.cuda.matmul.fp32_precision == "tf32"
+    return slower(a.numel() * right[-1], LEAST_WORK, allows_tf32)
 
 
 def _multiply(

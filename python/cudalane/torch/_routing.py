@@ -28,21 +28,32 @@ class Mode(enum.Enum):
 
 
 _lock = threading.Lock()
+# The mode that each `enable` in force has asked for, oldest first.
+_requests: dict[object, Mode] = {}
 _mode = Mode.OFF
 # Dropping it removes its kernels from the dispatcher.
 _registration: torch.library.Library | None = None
 
 
-def switch(mode: Mode, kernels: Mapping[str, Kernel]) -> Mode:
-    """Change the mode, and return the previous one."""
+def request(mode: Mode, kernels: Mapping[str, Kernel]) -> object:
+    """Change to `mode`, and return a ticket that withdraws the request."""
     global _mode, _registration
     with _lock:
-        if mode is Mode.OFF:
+        _registration = _registration or _register(kernels)
+        _mode = _requests[ticket := object()] = mode
+    return ticket
+
+
+def withdraw(ticket: object = None) -> None:
+    """Withdraw one request, or all. The latest that remains sets the mode."""
+    global _mode, _registration
+    with _lock:
+        for withdrawn in list(_requests) if ticket is None else [ticket]:
+            _requests.pop(withdrawn, None)
+        _mode = next(reversed(_requests.values()), Mode.OFF)
+        # PyTorch crashes if a kernel is removed while another thread is calling it.
+        if _mode is Mode.OFF and threading.active_count() == 1:
             _registration = None
-        elif _registration is None:
-            _registration = _register(kernels)
-        previous, _mode = _mode, mode
-    return previous
 
 
 def _register(kernels: Mapping[str, Kernel]) -> torch.library.Library:
@@ -59,6 +70,8 @@ def _register(kernels: Mapping[str, Kernel]) -> torch.library.Library:
 
 def _bind(kernel: Kernel, original: Any) -> Kernel:
     def run(keys: object, *arguments: Any, **options: Any) -> Any:
+        if _mode is Mode.OFF:
+            return original.call_boxed(keys, *arguments, **options)
         return kernel(functools.partial(original.call_boxed, keys), *arguments, **options)
 
     # Between the graphs of a compiled function, Dynamo would trace this too.
@@ -83,15 +96,12 @@ def unsuitable(first: Tensor, *others: Tensor | None) -> str:
     return ""
 
 
-def slower(work: int, least_work: int, precision: Any = None) -> str:
-    """Return the reason, if there is one, that PyTorch is faster at `work` multiply-adds.
-
-    `precision` is the part of `torch.backends` that says whether its kernel may use TF32.
-    """
+def slower(work: int, least_work: int, allows_tf32: bool = False) -> str:
+    """Return the reason, if there is one, that PyTorch is faster at `work` multiply-adds."""
     if work == 0:
         return "empty"
     if _mode is Mode.ALWAYS:
         return ""
     if work < least_work:
         return "too small to gain"
-    return "TF32 is allowed" if precision and precision.fp32_precision == "tf32" else ""
+    return "TF32 is allowed" if allows_tf32 else ""
