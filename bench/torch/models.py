@@ -26,6 +26,8 @@ ROUNDS = 5
 SECONDS = 0.06
 # Errors are measured on so many of a batch's entries.
 CHECKED = 8
+# A result is wrong if its error is more than so many times PyTorch's.
+MOST_ERROR = 4
 
 
 def bert() -> tuple[Module, Tensor]:
@@ -105,6 +107,8 @@ def measure(name: str, model: Module, x: Tensor, is_training: bool) -> dict[str,
         if isinstance(module, torch.nn.BatchNorm2d):
             module.train(is_training)
     error, their_error = errors(model, x[:CHECKED], is_training)
+    if not error <= MOST_ERROR * their_error:
+        raise RuntimeError(f"{name}: the error is {error:.1e}, and PyTorch's {their_error:.1e}")
     cudalane.torch.stats(reset=True)
     ms, theirs = race(lambda: step(model, x, is_training))
     case = f"{name}, batch {len(x)}, {'forward and backward' if is_training else 'forward'}"
