@@ -34,6 +34,9 @@ enum Task {
         /// The default is the newest. The shipped PTX covers the oldest, and the tests cover sm_90a
         #[arg(default_value = "sm_120")]
         architectures: Vec<String>,
+        /// Only the first variant of each kernel
+        #[arg(long)]
+        sample: bool,
     },
     /// Compile some kernels to PTX and to machine code, and print the time and size of each
     Try {
@@ -62,7 +65,7 @@ fn workspace() -> &'static Path {
 fn main() -> anyhow::Result<()> {
     match Task::parse() {
         Task::GpuBundle => bundle::write(),
-        Task::Kernels { architectures } => kernels::compile(&architectures),
+        Task::Kernels { architectures, sample } => kernels::compile(&architectures, sample),
         Task::Try { prefix } => kernels::measure(&prefix),
         Task::Chart { reports } => chart::draw(&reports),
         Task::Fit { only } => fit::run(&only),
