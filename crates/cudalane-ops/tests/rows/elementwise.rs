@@ -63,7 +63,7 @@ fn apply(function: Function, x: f64) -> Expected {
         Function::Sqrt => x.sqrt(),
         Function::Reciprocal => x.recip(),
         Function::Abs => x.abs(),
-        _ => unimplemented!("{function:?} has no reference"),
+        _ => panic!("{function:?} has no reference"),
     };
     let decays = [Function::Gelu, Function::GeluTanh, Function::Silu, Function::Sigmoid];
     if decays.contains(&function) && x < 0.0 {
