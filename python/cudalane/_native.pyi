@@ -42,3 +42,19 @@ def conv2d(
     bias: _Array | None = None,
     channels_last: bool | None = None,
 ) -> _Array: ...
+def attention_backward(
+    library: Library,
+    inputs: tuple[_Array, _Array, _Array],
+    saved: tuple[_Array, _Array, _Array],
+    scoring: tuple[bool, float | None, object],
+    order: Order,
+    wanted: Sequence[bool],
+) -> list[_Array | None]: ...
+def conv2d_backward(
+    library: Library,
+    arrays: tuple[_Array, _Array, _Array],
+    steps: Sequence[Sequence[int]],
+    groups: int,
+    channels_last: bool,
+    wanted: Sequence[bool],
+) -> list[_Array | None]: ...

@@ -1,6 +1,6 @@
 //! Attention on arrays of [batch, heads, sequence, dimension], which may all leave out leading axes.
 
-use cudalane::{Result, Stream};
+use cudalane::{Buffer, Result, Stream};
 use cudalane_ops::{Attention, AttentionExtras, Float};
 use pyo3::prelude::*;
 
@@ -19,23 +19,32 @@ fn all_strides(array: &Array) -> Option<[usize; 4]> {
 }
 
 /// Those of all but the channels, which have to be adjacent.
-fn row_strides(array: &Array) -> Option<[usize; 3]> {
+pub fn row_strides(array: &Array) -> Option<[usize; 3]> {
     let [batch, head, position, channel] = all_strides(array)?;
     (channel == 1 || sizes(array)[3] == 1 || array.is_empty()).then_some([batch, head, position])
 }
 
-/// The result's axes nest in `order`. `log_sum_exp` receives a dense [batch, heads, queries].
-#[pyfunction]
-#[pyo3(signature = (library, inputs, causal, scale, mask, order=None, log_sum_exp=None))]
-pub fn attention<'py>(
-    library: Library<'py>,
-    inputs: [Object<'py>; 3],
-    causal: bool,
-    scale: Option<f32>,
-    mask: Option<&Object<'py>>,
-    order: Order,
+/// `array`, or a copy of its `object` whose channels are adjacent, with its strides.
+pub fn arrange<'py>(
+    library: &Library<'py>,
+    object: &Object<'py>,
+    array: Array,
+) -> PyResult<(Array, [usize; 3])> {
+    let shape = array.shape.clone();
+    library.arrange((object, array), (&shape, None), row_strides)
+}
+
+pub fn result_shape(q: &Array, v: &Array) -> Vec<usize> {
+    [&q.shape[..q.shape.len() - 1], &v.shape[v.shape.len() - 1..]].concat()
+}
+
+/// Gives the operation, which lacks only the result's strides, and its arrays as it takes them.
+pub fn check<'py>(
+    library: &Library<'py>,
+    inputs: &[Object<'py>; 3],
+    (causal, scale, mask): (bool, Option<f32>, Option<&Object<'py>>),
     log_sum_exp: Option<&Object<'py>>,
-) -> PyResult<Object<'py>> {
+) -> PyResult<(Attention, [Array; 3], Extras)> {
     let array = |index: usize| library.array(&inputs[index], ["q", "k", "v"][index]);
     let (q, k, v) = (array(0)?, array(1)?, array(2)?);
     q.require_float()?;
@@ -79,23 +88,55 @@ pub fn attention<'py>(
         extras.log_sum_exp = Some(array);
     }
 
-    let shape = [&q.shape[..axes - 1], &[value_dimension]].concat();
-    let (out, result) = library.empty(&inputs[0], &shape, order)?;
-    let arrange = |object, array: Array| {
-        let shape = array.shape.clone();
-        library.arrange((object, array), (&shape, None), row_strides)
-    };
-    let ((q, of_q), (k, of_k)) = (arrange(&inputs[0], q)?, arrange(&inputs[1], k)?);
-    let ((v, of_v), (result, of_out)) = (arrange(&inputs[2], v)?, arrange(&out, result)?);
-    let attention = attention.q_strides(of_q).k_strides(of_k).v_strides(of_v).out_strides(of_out);
+    let ((q, of_q), (k, of_k)) =
+        (arrange(library, &inputs[0], q)?, arrange(library, &inputs[1], k)?);
+    let (v, of_v) = arrange(library, &inputs[2], v)?;
+    Ok((attention.q_strides(of_q).k_strides(of_k).v_strides(of_v), [q, k, v], extras))
+}
+
+/// The result's axes nest in `order`. `log_sum_exp` receives a dense [batch, heads, queries].
+#[pyfunction]
+#[pyo3(signature = (library, inputs, causal, scale, mask, order=None, log_sum_exp=None))]
+pub fn attention<'py>(
+    library: Library<'py>,
+    inputs: [Object<'py>; 3],
+    causal: bool,
+    scale: Option<f32>,
+    mask: Option<&Object<'py>>,
+    order: Order,
+    log_sum_exp: Option<&Object<'py>>,
+) -> PyResult<Object<'py>> {
+    let (attention, [q, k, v], extras) =
+        check(&library, &inputs, (causal, scale, mask), log_sum_exp)?;
+    let (out, result) = library.empty(&inputs[0], &result_shape(&q, &v), order)?;
+    let (result, of_out) = arrange(&library, &out, result)?;
     let (gpu, run) = (q.gpu, with_float!(q.dtype, T => run::<T> as Run));
-    library.run(gpu, move |stream| run(stream, attention, [q, k, v, result], extras))?;
+    library.run(gpu, move |stream| {
+        run(stream, attention.out_strides(of_out), [q, k, v, result], extras)
+    })?;
     Ok(out)
 }
 
-struct Extras {
-    mask: Option<Array>,
-    log_sum_exp: Option<Array>,
+pub struct Extras {
+    pub mask: Option<Array>,
+    pub log_sum_exp: Option<Array>,
+}
+
+/// A boolean mask, an additive one, or neither.
+pub struct Masks<T: Float>(Option<Buffer<u8>>, Option<Buffer<T>>);
+
+impl<T: Float> Masks<T> {
+    pub fn new(stream: &Stream, mask: Option<Array>) -> Result<Self> {
+        Ok(match mask {
+            Some(mask) if mask.dtype == Dtype::BOOL => Self(Some(mask.buffer(stream)?), None),
+            mask => Self(None, mask.map(|mask| mask.buffer(stream)).transpose()?),
+        })
+    }
+
+    pub fn extras(&self) -> AttentionExtras<'_, T> {
+        let extras = self.0.iter().fold(AttentionExtras::new(), AttentionExtras::boolean_mask);
+        self.1.iter().fold(extras, AttentionExtras::additive_mask)
+    }
 }
 
 type Run = fn(&Stream, Attention, [Array; 4], Extras) -> Result<()>;
@@ -107,13 +148,8 @@ fn run<T: Float>(
     Extras { mask, log_sum_exp }: Extras,
 ) -> Result<()> {
     let [q, k, v, out] = arrays.map(|array| array.buffer::<T>(stream));
-    let (booleans, terms) = match mask {
-        Some(mask) if mask.dtype == Dtype::BOOL => (Some(mask.buffer(stream)?), None),
-        mask => (None, mask.map(|mask| mask.buffer(stream)).transpose()?),
-    };
+    let masks = Masks::new(stream, mask)?;
     let mut logs = log_sum_exp.map(|array| array.buffer(stream)).transpose()?;
-    let extras = booleans.iter().fold(AttentionExtras::new(), AttentionExtras::boolean_mask);
-    let extras = terms.iter().fold(extras, AttentionExtras::additive_mask);
-    let extras = logs.iter_mut().fold(extras, AttentionExtras::log_sum_exp);
+    let extras = logs.iter_mut().fold(masks.extras(), AttentionExtras::log_sum_exp);
     attention.run_with(stream, &q?, &k?, &v?, extras, &mut out?)
 }

@@ -7,7 +7,7 @@ use pyo3::prelude::*;
 
 use crate::array::{Array, with_float};
 use crate::error::exception;
-use crate::library::{Library, Object};
+use crate::library::{Library, Object, Order};
 
 const NHWC: [usize; 4] = [0, 2, 3, 1];
 
@@ -16,8 +16,31 @@ fn sizes(array: &Array, axes: &str) -> PyResult<[usize; 4]> {
     array.shape[..].try_into().map_err(wrong)
 }
 
-/// `steps` are the stride, the padding and the dilation. The result is stored as `x` is, unless
-/// `channels_last` says.
+/// Gives the layer, the images' shape, and the order of their axes. `steps` are the stride, the
+/// padding and the dilation.
+pub fn check(
+    images: &Array,
+    filters: &Array,
+    steps: [[usize; 2]; 3],
+    groups: usize,
+    channels_last: Option<bool>,
+) -> PyResult<(Conv, [usize; 4], Order)> {
+    images.require_float()?;
+    filters.require_like(images)?;
+    let shape = sizes(images, "batch, channels, height, width")?;
+    let is_nhwc = || !images.is_dense(0..4) && images.is_dense(NHWC.into_iter());
+    let order = channels_last.unwrap_or_else(is_nhwc).then_some(NHWC);
+    let [stride, padding, dilation] = steps;
+    let conv = Conv::new(sizes(filters, "outputs, inputs / groups, height, width")?)
+        .stride(stride)
+        .padding(padding)
+        .dilation(dilation)
+        .groups(groups)
+        .channels_last(order.is_some());
+    Ok((conv, shape, order))
+}
+
+/// The result is stored as `x` is, unless `channels_last` says.
 #[pyfunction]
 #[pyo3(signature = (library, x, w, steps, groups, bias=None, channels_last=None))]
 pub fn conv2d<'py>(
@@ -30,18 +53,7 @@ pub fn conv2d<'py>(
     channels_last: Option<bool>,
 ) -> PyResult<Object<'py>> {
     let (images, filters) = (library.array(x, "x")?, library.array(w, "w")?);
-    images.require_float()?;
-    filters.require_like(&images)?;
-    let shape = sizes(&images, "batch, channels, height, width")?;
-    let is_nhwc = || !images.is_dense(0..4) && images.is_dense(NHWC.into_iter());
-    let order = channels_last.unwrap_or_else(is_nhwc).then_some(NHWC);
-    let [stride, padding, dilation] = steps;
-    let conv = Conv::new(sizes(&filters, "outputs, inputs / groups, height, width")?)
-        .stride(stride)
-        .padding(padding)
-        .dilation(dilation)
-        .groups(groups)
-        .channels_last(order.is_some());
+    let (conv, shape, order) = check(&images, &filters, steps, groups, channels_last)?;
     let (out, result) = library.empty(x, &conv.output_shape(shape).map_err(exception)?, order)?;
 
     let bias =

@@ -6,6 +6,7 @@
 
 mod array;
 mod attention;
+mod backward;
 mod conv;
 mod error;
 mod library;
@@ -18,5 +19,8 @@ use pyo3::prelude::*;
 #[pymodule]
 mod _native {
     #[pymodule_export]
-    use crate::{attention::attention, conv::conv2d, matmul::matmul, ntt::Ntt, stream::OwnStream};
+    use crate::{
+        attention::attention, backward::attention_backward, backward::conv2d_backward,
+        conv::conv2d, matmul::matmul, ntt::Ntt, stream::OwnStream,
+    };
 }

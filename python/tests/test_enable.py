@@ -1,6 +1,7 @@
 """`cudalane.torch.enable()`: as accurate as PyTorch, forward and backward."""
 
 import copy
+import sys
 import threading
 
 import cudalane
@@ -75,7 +76,7 @@ def test_convolutions(torch, w, options, channels_last):
     x, w, bias = randn(torch, (8, 64, 15, 14), w, w[:1])
     x = x.contiguous(memory_format=torch.channels_last) if channels_last else x
     compare(torch, lambda *arrays: torch.nn.functional.conv2d(*arrays, **options), x, w, bias)
-    assert "convolution" in ours()
+    assert ours() == {"convolution", "convolution, backward"}
 
 
 @pytest.mark.parametrize("masking", ["none", "causal", "boolean", "additive"])
@@ -92,7 +93,43 @@ def test_attention(torch, tokens, masking):
         )
 
     compare(torch, attend, *randn(torch, *[(2, tokens, 4, 64)] * 3))
-    assert ours() == {"attention"}
+    assert ours() == {"attention", "attention, backward"}
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_backward_passes_in_16_bits(torch, dtype):
+    """`enable` leaves these to PyTorch, so they are called directly."""
+    from cudalane._native import attention, attention_backward, conv2d_backward
+    from cudalane._pytorch import library_of
+
+    def check(found, function, arrays, slopes):
+        def gradients(dtype):
+            leaves = [array.to(dtype).detach().requires_grad_() for array in arrays]
+            return torch.autograd.grad(function(*leaves), leaves, slopes.to(dtype))
+
+        peers = gradients(slopes.dtype), gradients(torch.float64)
+        for one, peer, right in zip(found, *peers, strict=True):
+            assert error(one, right) <= 2 * error(peer, right)
+
+    functional, dtype, wanted = torch.nn.functional, getattr(torch, dtype), [True] * 3
+    *qkv, slopes = (x.to(dtype) for x in randn(torch, *[(2, 4, 300, 128)] * 4))
+    library, logs = library_of(slopes), torch.empty(2, 4, 300, device=DEVICE)
+    saved = attention(library, qkv, False, None, None, None, logs), logs, slopes
+    found = attention_backward(library, qkv, saved, (False, None, None), None, wanted)
+    check(found, functional.scaled_dot_product_attention, qkv, slopes)
+    for stride in (1, 2):
+        shapes = (8, 32, 20, 20), (48, 32, 3, 3), (48,), (8, 48, 20 // stride, 20 // stride)
+        x, w, bias, slopes = (x.to(dtype) for x in randn(torch, *shapes))
+        steps = [[stride] * 2, [1, 1], [1, 1]]
+        found = conv2d_backward(library, (x, w, slopes), steps, 1, False, wanted)
+        check(found, lambda *all, steps=steps: torch.conv2d(*all, *steps), (x, w, bias), slopes)
+
+
+def test_a_mask_with_a_gradient(torch):
+    arrays = randn(torch, *[(2, 4, 64, 64)] * 4)
+    compare(torch, torch.nn.functional.scaled_dot_product_attention, *arrays)
+    stats = cudalane.torch.stats()["attention, backward"]
+    assert stats == {"PyTorch: the mask has a gradient": 1}
 
 
 def test_double_backward(torch):
@@ -102,7 +139,7 @@ def test_double_backward(torch):
 
     x, w, filters = randn(torch, (4, 32, 24, 128), (128, 128), (32, 32, 3, 3))
     compare(torch, forces, x, w / 12, filters / 17)
-    assert {"mm", "convolution", "convolution, input's gradient"} <= ours()
+    assert {"mm", "convolution", "convolution, backward"} <= ours()
 
 
 def network(torch):
@@ -184,7 +221,7 @@ def test_distributed_data_parallel(torch, tmp_path):
 
 
 def test_where_calls_go(torch):
-    large, small = randn(torch, (512, 512), (8, 8))
+    large, small = randn(torch, (2048, 2048), (8, 8))
     with cudalane.torch.enable():
         large @ large, small @ small, large.double() @ large.double()
         with cudalane.torch.enable(always=True):
@@ -196,6 +233,26 @@ def test_where_calls_go(torch):
     reasons = {"too small to gain": 2, "not float32": 1, "TF32 is allowed": 1}
     expected = {"cudalane": 2} | {f"PyTorch: {reason}": count for reason, count in reasons.items()}
     assert cudalane.torch.stats() == {"mm": expected}
+
+
+def test_small_calls_stay_out_of_python(torch):
+    (small,), called = randn(torch, (8, 8)), []
+    cudalane.torch.enable()
+    sys.setprofile(lambda frame, event, _: event == "call" and called.append(frame))
+    torch.mm(small, small)
+    sys.setprofile(None)
+    assert not called
+    assert cudalane.torch.stats() == {"mm": {"PyTorch: too small to gain": 1}}
+
+
+def test_without_a_compiler(torch, monkeypatch, tmp_path):
+    monkeypatch.setenv("CXX", "/missing")
+    monkeypatch.setenv("CUDALANE_CACHE", str(tmp_path))
+    monkeypatch.setattr(cudalane.torch._gate, "library", cudalane.torch._gate.library.__wrapped__)
+    monkeypatch.setattr(threading, "active_count", lambda: 1)
+    cudalane.torch.disable()
+    with pytest.warns(UserWarning, match="/missing"):
+        test_where_calls_go(torch)
 
 
 def test_errors_stay_those_of_pytorch(torch):

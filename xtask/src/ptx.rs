@@ -60,12 +60,14 @@ pub fn compress(text: &[u8]) -> io::Result<Vec<u8>> {
     Ok(bytes)
 }
 
-pub fn generate(check: bool) -> Result<()> {
+pub fn generate(check: bool, only: &str) -> Result<()> {
     let folder = crate::workspace().join("crates/cudalane-ops/ptx");
     let sources = cudalane_ops::shipped_sources();
-    let compiled = sources.par_iter().with_max_len(1).map(|(id, source, architecture)| {
+    let path_of = |id: &str| folder.join(format!("{id}.ptx.gz"));
+    let (chosen, others): (Vec<_>, Vec<_>) = sources.iter().partition(|(id, ..)| id.contains(only));
+    let compiled = chosen.par_iter().with_max_len(1).map(|(id, source, architecture)| {
         let ptx = compile(source, architecture).with_context(|| id.clone())?;
-        Ok((folder.join(format!("{id}.ptx.gz")), ptx))
+        Ok((path_of(id), ptx))
     });
     let mut files = compiled.collect::<Result<BTreeMap<PathBuf, String>>>()?;
 
@@ -85,7 +87,7 @@ pub fn generate(check: bool) -> Result<()> {
     };
     for entry in fs::read_dir(&folder)? {
         let path = entry?.path();
-        if !files.contains_key(&path) {
+        if !files.contains_key(&path) && !others.iter().any(|(id, ..)| path_of(id) == path) {
             stale(&path)?;
             fs::remove_file(path)?;
         }

@@ -50,12 +50,12 @@ mod tensor_map;
 #[cfg(feature = "float")]
 pub use activation::Activation;
 #[cfg(feature = "float")]
-pub use attention::{Attention, AttentionExtras};
+pub use attention::{Attention, AttentionExtras, AttentionGradients};
 pub use catalogue::{Operation, precompile, preload};
 #[doc(hidden)]
 pub use catalogue::{portable_sources, shipped_sources, sources};
 #[cfg(feature = "float")]
-pub use conv::{BatchNorm, Conv, ConvWeights, PreparedConv};
+pub use conv::{BatchNorm, Conv, ConvGradients, ConvWeights, PreparedConv};
 #[cfg(feature = "float")]
 pub use float::Float;
 #[cfg(feature = "float")]
@@ -70,6 +70,6 @@ pub use plan::Kernels;
 pub use plan::probe;
 #[cfg(feature = "float")]
 pub use rows::{
-    Argmax, Binary, Convert, Function, Gather, Norm, NormTerms, Pooling, Reduce, Rotary, Sample,
-    Softmax, Unary,
+    Argmax, Binary, Convert, Function, Gather, Norm, NormGradients, NormTerms, Pooling, Reduce,
+    Rotary, Sample, Softmax, Unary,
 };

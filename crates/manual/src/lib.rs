@@ -10,6 +10,8 @@ macro_rules! pages {
 
 pages! {
     readme: "README.md",
+    runtime_readme: "crates/cudalane/README.md",
+    operations_readme: "crates/cudalane-ops/README.md",
     guide: "docs/guide.md",
     safety: "docs/safety.md",
     kernels: "docs/kernels.md",
@@ -18,6 +20,7 @@ pages! {
     attention: "docs/attention.md",
     conv: "docs/conv.md",
     operations: "docs/operations.md",
+    training: "docs/training.md",
     field: "docs/field.md",
     ntt: "docs/ntt.md",
     poseidon2: "docs/poseidon2.md",

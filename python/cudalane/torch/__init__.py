@@ -10,7 +10,7 @@ from . import _attention, _convolution, _products, _routing
 
 __all__ = ["Enabled", "disable", "enable", "stats"]
 
-_KERNELS = _products.KERNELS | _attention.KERNELS | _convolution.KERNELS
+_ROUTES = _products.ROUTES | _attention.ROUTES | _convolution.ROUTES
 
 
 class Enabled:
@@ -38,7 +38,7 @@ def enable(*, always: bool = False) -> Enabled:
     With `always`, we take every call that we support.
     """
     mode = _routing.Mode.ALWAYS if always else _routing.Mode.WHERE_FASTER
-    return Enabled(_routing.request(mode, _KERNELS))
+    return Enabled(_routing.request(mode, _ROUTES))
 
 
 def disable() -> None:
@@ -53,8 +53,6 @@ def stats(*, reset: bool = False) -> dict[str, dict[str, int]]:
     count when it is captured. `reset` starts the counts again.
     """
     counts: dict[str, dict[str, int]] = {}
-    for (operation, reason), count in sorted(_routing.COUNTS.items()):
+    for (operation, reason), count in sorted(_routing.counts(reset).items()):
         counts.setdefault(operation, {})[f"PyTorch: {reason}" if reason else "cudalane"] = count
-    if reset:
-        _routing.COUNTS.clear()
     return counts

@@ -1,9 +1,10 @@
-"""The forward pass of the fused kernel that `scaled_dot_product_attention` takes in f32.
+"""The fused kernel that `scaled_dot_product_attention` takes in f32, and its backward pass.
 
-Its backward pass stays PyTorch's, and reads our result and our log-sum-exp.
+Either side's backward pass can follow the other's forward pass.
 """
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -11,11 +12,10 @@ from torch import Tensor
 
 from .. import _native
 from .._pytorch import library_of
-from ._routing import Kernel, slower, takes, unsuitable
+from ._routing import Kernel, Route, Work, slower, takes, unsuitable
 
-LEAST_WORK = 1 << 24
 MOST_CHANNELS = 256
-# PyTorch's kernel stores its result as (batch, queries, heads, dimension).
+# PyTorch's kernel stores its result and its gradients as (batch, queries, heads, dimension).
 RESULT_ORDER = (0, 2, 1, 3)
 # It pads each row of the log-sum-exp to a multiple of this.
 LOG_SUM_EXP_TILE = 32
@@ -35,7 +35,7 @@ def _obstacle(
         return "causal, with more or fewer keys than queries"
     if max(q.shape[3], v.shape[3]) > MOST_CHANNELS:
         return f"a dimension above {MOST_CHANNELS}"
-    return slower(q.numel() * k.shape[2], LEAST_WORK)
+    return slower(q.numel() * k.shape[2], Work.ATTENTION)
 
 
 def _efficient_attention(
@@ -57,7 +57,7 @@ def _efficient_attention(
     wanted = logs if wants_log_sum_exp else None
     out = _native.attention(library_of(q), (q, k, v), causal, scale, bias, RESULT_ORDER, wanted)
     if wants_log_sum_exp and bias is not None:
-        # The backward pass expects zero for a query that sees no key.
+        # PyTorch's backward pass expects zero for a query that sees no key.
         logs.nan_to_num_(nan=math.nan, posinf=math.inf, neginf=0.0)
     if padding := -logs.shape[2] % LOG_SUM_EXP_TILE:
         logs = torch.constant_pad_nd(logs, (0, padding), math.inf)
@@ -66,4 +66,27 @@ def _efficient_attention(
     return out, logs, seed, offset
 
 
-KERNELS: dict[str, Kernel] = {"_scaled_dot_product_efficient_attention": _efficient_attention}
+def _efficient_attention_backward(pytorch: Kernel, *arguments: Any, **options: Any) -> Any:
+    gradient, q, k, v, bias, out, logs, _seed, _offset, dropout = arguments[:10]
+    wanted: Sequence[bool] = arguments[10]
+    causal = any(arguments[11:])
+    reason = _obstacle(q, k, v, bias, dropout, causal) or unsuitable(q, gradient, out, logs)
+    if not reason and wanted[3] and bias is not None:
+        reason = "the mask has a gradient"
+    if not takes("attention, backward", reason):
+        return pytorch(*arguments, **options)
+    saved = out, logs[:, :, : q.shape[2]].contiguous(), gradient
+    scoring = causal, options.get("scale"), bias
+    library = library_of(q)
+    found = _native.attention_backward(library, (q, k, v), saved, scoring, RESULT_ORDER, [True] * 3)
+    return *found, None
+
+
+ROUTES = {
+    "_scaled_dot_product_efficient_attention": Route(
+        "attention", _efficient_attention, Work.ATTENTION, 0
+    ),
+    "_scaled_dot_product_efficient_attention_backward": Route(
+        "attention, backward", _efficient_attention_backward, Work.ATTENTION, 1
+    ),
+}

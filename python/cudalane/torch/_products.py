@@ -8,10 +8,7 @@ from torch import Tensor
 
 from .. import _native
 from .._pytorch import library_of
-from ._routing import Kernel, slower, takes, unsuitable
-
-# Below 512³ multiply-adds, both kernels take about as long as their launch.
-LEAST_WORK = 1 << 27
+from ._routing import Kernel, Route, Work, slower, takes, unsuitable
 
 
 def _obstacle(axes: int, a: Tensor, b: Tensor, addend: Tensor | None, out: Tensor | None) -> str:
@@ -32,7 +29,7 @@ def _obstacle(axes: int, a: Tensor, b: Tensor, addend: Tensor | None, out: Tenso
         if addend.ndim > axes or any(size not in (1, whole) for size, whole in sizes):
             return "invalid arguments"
     allows_tf32 = torch.backends.cuda.matmul.fp32_precision == "tf32"
-    return slower(a.numel() * right[-1], LEAST_WORK, allows_tf32)
+    return slower(a.numel() * right[-1], Work.PRODUCT, allows_tf32)
 
 
 def _multiply(
@@ -61,13 +58,13 @@ def _multiply_and_add(
 
 
 # torch.compile calls the `out` forms.
-KERNELS: dict[str, Kernel] = {
-    name + form: functools.partial(kernel, name, axes)
-    for name, axes, kernel in (
-        ("mm", 2, _multiply),
-        ("bmm", 3, _multiply),
-        ("addmm", 2, _multiply_and_add),
-        ("baddbmm", 3, _multiply_and_add),
+ROUTES = {
+    name + form: Route(name, functools.partial(kernel, name, axes), Work.PRODUCT, first)
+    for name, axes, kernel, first in (
+        ("mm", 2, _multiply, 0),
+        ("bmm", 3, _multiply, 0),
+        ("addmm", 2, _multiply_and_add, 1),
+        ("baddbmm", 3, _multiply_and_add, 1),
     )
     for form in ("", ".out")
 }

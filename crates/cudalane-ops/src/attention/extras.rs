@@ -5,6 +5,10 @@ use cudalane::{View, ViewMut};
 use super::problem::ExtraLengths;
 use crate::Float;
 
+/// The key lengths, the query offsets, the block table, and the boolean and the additive mask.
+pub(super) type Tables<Words, Bytes, Terms> =
+    (Option<Words>, Option<Words>, Option<Words>, Option<Bytes>, Option<Terms>);
+
 /// The arrays beside Q, K, V and the output, for
 /// [`Attention::run_with`](crate::Attention::run_with).
 ///
@@ -98,6 +102,13 @@ impl<'a, T: Float> AttentionExtras<'a, T> {
     pub fn log_sum_exp(mut self, log_sum_exp: impl Into<ViewMut<'a, f32>>) -> Self {
         self.log_sum_exp = Some(log_sum_exp.into());
         self
+    }
+
+    /// All that is read.
+    pub(super) fn tables(&self) -> Tables<View<'a, u32>, View<'a, u8>, View<'a, T>> {
+        let Self { key_lengths, query_offsets, block_table, boolean_mask, additive_mask, .. } =
+            *self;
+        (key_lengths, query_offsets, block_table, boolean_mask, additive_mask)
     }
 
     pub(super) fn lengths(&self) -> ExtraLengths {

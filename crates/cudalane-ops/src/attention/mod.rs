@@ -1,5 +1,6 @@
 //! Fused scaled dot-product attention.
 
+mod backward;
 mod cpu;
 mod extras;
 mod kernels;
@@ -10,6 +11,7 @@ mod problem;
 use cudalane::{DeviceKind, Result, Stream, View, ViewMut};
 
 use crate::{Float, Kernels};
+pub use backward::AttentionGradients;
 pub use extras::AttentionExtras;
 pub(crate) use kernels::units;
 use problem::{Pages, Problem};

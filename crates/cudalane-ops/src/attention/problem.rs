@@ -38,7 +38,7 @@ pub(super) struct Mask {
     pub strides: [usize; 4],
 }
 
-/// A problem with at least one element to write, whose arrays are long enough.
+/// A problem whose arrays are long enough.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Problem {
     pub element: ElementType,
@@ -84,6 +84,18 @@ impl Problem {
         lengths: [usize; 4],
         extras: ExtraLengths,
     ) -> Result<Option<Self>> {
+        let problem = Self::check_any(options, element, lengths, extras)?;
+        let has_channels = problem.value_dimension > 0 || problem.log_sum_exp.is_some();
+        Ok(Some(problem).filter(|problem| problem.rows > 0 && has_channels))
+    }
+
+    /// Like [`check`](Self::check), and gives a problem without rows if there is no query.
+    pub fn check_any(
+        options: &Attention,
+        element: ElementType,
+        lengths: [usize; 4],
+        extras: ExtraLengths,
+    ) -> Result<Self> {
         let &Attention { batch, heads, key_heads, keys, dimension, packed_queries, .. } = options;
         let value_dimension = options.value_dimension;
         let group = check_scalars(options)?;
@@ -109,29 +121,27 @@ impl Problem {
         });
         let (log_sum_exp, mask) = (log_sum_exp.transpose()?, check_mask(options, &extras)?);
 
-        let queries = options.queries.min(positions);
-        if [batch, heads, queries].contains(&0) || value_dimension == 0 && log_sum_exp.is_none() {
-            return Ok(None);
-        }
+        let queries = if [batch, heads].contains(&0) { 0 } else { options.queries.min(positions) };
+        let is_empty = queries == 0 || value_dimension == 0 && log_sum_exp.is_none();
         let out_sizes = [entries, heads, positions, value_dimension];
-        if !axes_nest(out_sizes, out) {
+        if !is_empty && !axes_nest(out_sizes, out) {
             return invalid(format!(
                 "the output's strides {out:?} overlap or interleave for the shape {out_sizes:?}"
             ));
         }
         // Unless the queries are packed, each of these has a result of its own.
         let all_rows = batch.checked_mul(heads).and_then(|heads| heads.checked_mul(queries));
-        if all_rows.is_none_or(|rows| rows > isize::MAX as usize) {
+        if !is_empty && all_rows.is_none_or(|rows| rows > isize::MAX as usize) {
             let message =
                 format!("{batch} entries of {heads} heads and {queries} queries are too many");
             return Err(Error::new(ErrorKind::Overflow, OPERATION, message));
         }
-        Ok(Some(Self {
+        Ok(Self {
             element,
             batch,
-            heads: batch * key_heads,
+            heads: batch.saturating_mul(key_heads),
             heads_per_batch: key_heads,
-            group,
+            group: group.max(1),
             queries,
             rows: queries * group,
             keys,
@@ -151,7 +161,7 @@ impl Problem {
             pages: options.pages.filter(|_| keys > 0),
             mask: mask.filter(|_| keys > 0),
             log_sum_exp,
-        }))
+        })
     }
 
     /// How many blocks of `block_rows` cover the rows of every head.
@@ -184,7 +194,7 @@ impl Problem {
     }
 }
 
-fn invalid<T>(message: String) -> Result<T> {
+pub(super) fn invalid<T>(message: String) -> Result<T> {
     Err(Error::new(ErrorKind::InvalidInput, OPERATION, message))
 }
 

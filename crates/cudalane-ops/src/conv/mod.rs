@@ -4,6 +4,7 @@
 //! checks each call into a `Problem`. On a GPU, `plan` gives that to the kernel with the lowest
 //! estimated time: an implicit GEMM (`hopper`, `ampere`, `half` or `tiled`), or `direct`.
 
+mod backward;
 mod cpu;
 mod kernels;
 mod plan;
@@ -14,15 +15,21 @@ use std::marker::PhantomData;
 
 use cudalane::{Buffer, DeviceKind, Result, Stream, View, ViewMut};
 
-pub(crate) use self::kernels::units;
+pub use self::backward::ConvGradients;
 use self::kernels::{Call, half, prepare};
 use self::plan::Planner;
 use self::problem::{Axis, Bank, OPERATION, Problem, check_len, elements, invalid};
 use self::weights::Wide;
 pub use self::weights::{BatchNorm, ConvWeights};
 use crate::float::ElementType;
+use crate::jit::Unit;
 use crate::plan::Target;
 use crate::{Float, Kernels, dry_run};
+
+/// Every compilation that a convolution can need.
+pub(crate) fn units() -> impl Iterator<Item = &'static Unit> {
+    kernels::units().chain(&*backward::UNITS)
+}
 
 /// The layer Y = ReLU(norm(X ⋆ W + bias) + residual), where ⋆ is the cross-correlation of NCHW or
 /// NHWC images with OIHW filters, as in PyTorch. Everything but ⋆ is optional.

@@ -2,13 +2,15 @@
 //!
 //! Each has `mod` (its API and checks), `cpu`, `plan` (its launch) and its kernel. They share
 //! `shape` (the checks of an array), `host` (the CPU's loops), `team` (the grids), `held_row` (the
-//! variants that keep a row in registers) and the headers in `kernels/`.
+//! variants that keep a row in registers) and the headers in `kernels/`. Those that have a
+//! `backward` pass share `gradient`.
 //!
 //! A unit is one kernel for one element type and one width of access, so a call loads only what it
 //! runs. Plain rules choose among them.
 
 pub(crate) mod elementwise;
 pub(crate) mod gather;
+mod gradient;
 mod held_row;
 mod host;
 pub(crate) mod norm;
@@ -25,7 +27,7 @@ mod width;
 
 pub use elementwise::{Binary, Convert, Function, Unary};
 pub use gather::Gather;
-pub use norm::{Norm, NormTerms};
+pub use norm::{Norm, NormGradients, NormTerms};
 pub use pooling::Pooling;
 pub use reduce::{Argmax, Reduce};
 pub use rotary::Rotary;
@@ -40,6 +42,7 @@ macro_rules! sources {
             "../kernels/chunk.cuh",
             "../kernels/cut.cuh",
             "../kernels/held_row.cuh",
+            "../kernels/layout.cuh",
             "../kernels/numbers.cuh",
             "../kernels/summary.cuh",
             "../kernels/team.cuh",

@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use super::super::extras::Tables;
 use super::super::layout::Strides;
 use super::super::problem::{Pages, Problem};
 
@@ -16,6 +17,16 @@ pub struct Inputs<'a, T> {
     pub block_table: Option<&'a [u32]>,
     pub boolean_mask: Option<&'a [u8]>,
     pub additive_mask: Option<&'a [T]>,
+}
+
+impl<'a, T> Inputs<'a, T> {
+    pub fn new(
+        (q, k, v): (&'a [T], &'a [T], &'a [T]),
+        tables: Tables<&'a [u32], &'a [u8], &'a [T]>,
+    ) -> Self {
+        let (key_lengths, query_offsets, block_table, boolean_mask, additive_mask) = tables;
+        Self { q, k, v, key_lengths, query_offsets, block_table, boolean_mask, additive_mask }
+    }
 }
 
 /// One key and value head of one batch entry.

@@ -4,6 +4,7 @@
 //! keys costs two small products with a vectorised softmax between them. The numerics are those of
 //! `tiled.cu`, and the order of the sums does not depend on the number of threads.
 
+pub(super) mod backward;
 mod block;
 mod head;
 mod products;
@@ -30,23 +31,9 @@ pub(super) fn queue<'a, T: Float>(
     extras: AttentionExtras<'a, T>,
     out: ViewMut<'a, T>,
 ) -> Result<()> {
-    let tables = (extras.key_lengths, extras.query_offsets, extras.block_table);
-    let masks = (extras.boolean_mask, extras.additive_mask);
-    let operands = (q, k, v, tables, masks, out, extras.log_sum_exp);
-    stream.compute(OPERATION, operands, move |(q, k, v, tables, masks, out, log_sum_exp)| {
-        let ((key_lengths, query_offsets, block_table), (boolean_mask, additive_mask)) =
-            (tables, masks);
-        let inputs = Inputs {
-            q,
-            k,
-            v,
-            key_lengths,
-            query_offsets,
-            block_table,
-            boolean_mask,
-            additive_mask,
-        };
-        run(&problem, inputs, out, log_sum_exp);
+    let operands = ((q, k, v), extras.tables(), out, extras.log_sum_exp);
+    stream.compute(OPERATION, operands, move |(qkv, tables, out, log_sum_exp)| {
+        run(&problem, Inputs::new(qkv, tables), out, log_sum_exp);
         Ok(())
     })
 }

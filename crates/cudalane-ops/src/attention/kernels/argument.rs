@@ -4,7 +4,7 @@ use bytemuck::{Pod, Zeroable};
 use cudalane::View;
 
 use super::super::problem::{MAX_LENGTH, Pages, Problem};
-use super::{Inputs, Output};
+use super::Inputs;
 use crate::divisor::Divisor;
 use crate::jit::{Twin, twin};
 
@@ -67,7 +67,8 @@ pub const PROBLEM: Twin = twin!(Argument as Problem {
 });
 
 impl Argument {
-    pub(super) fn new(problem: &Problem, inputs: Inputs, out: &Output) -> Self {
+    /// It takes the addresses of the output and of the log-sum-exp, which is zero if there is none.
+    pub(super) fn new(problem: &Problem, inputs: Inputs, [out, log_sum_exp]: [u64; 2]) -> Self {
         let (key_lengths, query_offsets, block_table, mask) = inputs.tables;
         let address = |table: Option<View<u32>>| table.map_or(0, |table| table.address());
         let strides = |strides: [usize; 3]| bytemuck::cast(strides.map(|stride| stride as u64));
@@ -88,7 +89,7 @@ impl Argument {
             query_offsets: address(query_offsets),
             block_table: address(problem.pages.and(block_table)),
             mask: problem.mask.and(mask).map_or(0, |mask| mask.address()),
-            log_sum_exp: out.log_sum_exp.as_ref().map_or(0, |view| view.address()),
+            log_sum_exp,
             batch: problem.batch as u64,
             heads: problem.heads as u64,
             heads_per_batch: Divisor::new(problem.heads_per_batch),
@@ -108,7 +109,7 @@ impl Argument {
             scale: problem.scale,
             softcap: problem.softcap.unwrap_or(0.0),
             softcap_reciprocal: problem.softcap.map_or(0.0, |cap| cap.recip().min(f32::MAX)),
-            aligned: (inputs.start_aligned(out) && problem.has_aligned_rows()).into(),
+            aligned: (inputs.start_aligned_with(out) && problem.has_aligned_rows()).into(),
             rescores: problem.rescores().into(),
         }
     }

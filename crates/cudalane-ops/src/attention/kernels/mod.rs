@@ -3,6 +3,7 @@
 
 pub(super) mod ampere;
 mod argument;
+pub(super) mod backward;
 pub(super) mod direct;
 pub(super) mod half;
 pub(super) mod hopper;
@@ -36,10 +37,20 @@ pub(super) struct Inputs<'a> {
     tables: Tables<'a>,
 }
 
-impl Inputs<'_> {
+impl<'a> Inputs<'a> {
+    fn new<T: Float>([q, k, v]: [View<'a, T>; 3], extras: &AttentionExtras<'a, T>) -> Result<Self> {
+        let mask = extras.boolean_mask.or(extras.additive_mask.map(View::cast).transpose()?);
+        let tables = (extras.key_lengths, extras.query_offsets, extras.block_table, mask);
+        Ok(Self { qkv: [q.cast()?, k.cast()?, v.cast()?], tables })
+    }
+
     /// Whether Q, K, V and the output start on multiples of 16 bytes.
     pub fn start_aligned(&self, out: &Output) -> bool {
-        let mut addresses = self.qkv.iter().map(View::address).chain([out.values.address()]);
+        self.start_aligned_with(out.values.address())
+    }
+
+    fn start_aligned_with(&self, out: u64) -> bool {
+        let mut addresses = self.qkv.iter().map(View::address).chain([out]);
         addresses.all(|address| address.is_multiple_of(16))
     }
 }
@@ -61,13 +72,11 @@ impl Output<'_> {
 
 /// A call's arrays, without their element type.
 pub(super) fn arrays<'a, T: Float>(
-    [q, k, v]: [View<'a, T>; 3],
+    qkv: [View<'a, T>; 3],
     extras: AttentionExtras<'a, T>,
     out: ViewMut<'a, T>,
 ) -> Result<(Inputs<'a>, Output<'a>)> {
-    let mask = extras.boolean_mask.or(extras.additive_mask.map(View::cast).transpose()?);
-    let tables = (extras.key_lengths, extras.query_offsets, extras.block_table, mask);
-    let inputs = Inputs { qkv: [q.cast()?, k.cast()?, v.cast()?], tables };
+    let inputs = Inputs::new(qkv, &extras)?;
     Ok((inputs, Output { values: out.cast()?, log_sum_exp: extras.log_sum_exp }))
 }
 
@@ -95,7 +104,8 @@ impl<'a> Call<'a> {
         out: &Output,
     ) -> Self {
         let Inputs { qkv: [q, k, v], tables } = inputs;
-        let argument = Value(Argument::new(problem, inputs, out));
+        let log_sum_exp = out.log_sum_exp.as_ref().map_or(0, ViewMut::address);
+        let argument = Value(Argument::new(problem, inputs, [out.values.address(), log_sum_exp]));
         Self { stream, target, problem, argument, q, k, v, tables }
     }
 
@@ -122,5 +132,6 @@ pub(crate) fn units() -> impl Iterator<Item = Unit> {
     let ampere = ampere::TILES.iter().map(|tile| &tile.unit);
     let hopper = hopper::TILES.iter().map(|tile| &tile.unit);
     let others = direct::UNITS.iter().chain(&*merge::UNITS);
-    tiled.chain(ampere).chain(hopper).chain(others).cloned().chain(half::units())
+    let forward = tiled.chain(ampere).chain(hopper).chain(others).cloned().chain(half::units());
+    forward.chain(backward::units())
 }

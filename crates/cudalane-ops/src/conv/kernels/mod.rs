@@ -67,8 +67,8 @@ fn for_images(unit: Unit, (element, channels_last): (ElementType, bool)) -> Unit
     for_element(for_layout(unit, channels_last), element)
 }
 
-/// Every compilation that a convolution can need.
-pub(crate) fn units() -> impl Iterator<Item = &'static Unit> {
+/// Every compilation that a forward pass can need.
+pub(super) fn units() -> impl Iterator<Item = &'static Unit> {
     let portable = [&*prepare::UNIT].into_iter().chain(reduce::units()).chain(direct::units());
     portable
         .chain(tiled::units())

@@ -1,5 +1,6 @@
 //! Conversion, arithmetic and activations of single elements.
 
+mod backward;
 mod binary;
 mod convert;
 mod cpu;

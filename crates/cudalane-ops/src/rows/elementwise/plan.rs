@@ -3,6 +3,7 @@
 use bytemuck::{Pod, Zeroable};
 use cudalane::{Result, Stream, Value, View, ViewMut};
 
+use super::backward;
 use super::function::{Function, Operator};
 use super::problem::{Formula, Problem};
 use crate::Float;
@@ -37,7 +38,7 @@ const TWINS: &[Twin] = &[
 const FEWEST_LOOSE_VECTORS: usize = 16;
 
 /// The chunks of each thread.
-fn batch(width: usize) -> usize {
+pub(super) fn batch(width: usize) -> usize {
     if width == 1 { 8 } else { 2 }
 }
 
@@ -46,15 +47,20 @@ fn unit(element: ElementType, width: usize, is_loose: bool) -> Unit {
         Unit::new(Family::Portable, "rows-elementwise", sources!["elementwise.cu", "function.cuh"]);
     let unit = unit.element(element).define("WIDTH", width).define("BATCH", batch(width));
     let unit = unit.define("LOOSE", u8::from(is_loose));
-    let functions = Function::ENUMERATORS.map(|(name, it)| (name, Function::number(it) as usize));
-    let operators = Operator::ENUMERATORS.map(|(name, it)| (name, it as usize));
-    let enumerators = functions.into_iter().chain(operators);
-    enumerators.fold(unit.twins(TWINS), |unit, (name, number)| unit.expects(name, number))
+    let unit = expecting_functions(unit.twins(TWINS));
+    Operator::ENUMERATORS.into_iter().fold(unit, |unit, (name, it)| unit.expects(name, it as usize))
+}
+
+/// Holds a unit's `function.cuh` to [`Function`].
+pub(super) fn expecting_functions(unit: Unit) -> Unit {
+    let expect = |unit: Unit, (name, it)| unit.expects(name, Function::number(it) as usize);
+    Function::ENUMERATORS.into_iter().fold(unit, expect)
 }
 
 pub(crate) fn units() -> impl Iterator<Item = Unit> {
     let loose = ElementType::ALL.map(|element| unit(element, width::vector(element), true));
-    width::variants(width::vector).map(|(element, width)| unit(element, width, false)).chain(loose)
+    let whole = width::variants(width::vector).map(|(element, width)| unit(element, width, false));
+    whole.chain(loose).chain(width::variants(width::vector).map(backward::unit))
 }
 
 /// The elements that fill 16 bytes in the wider of two types.

@@ -3,7 +3,7 @@
 use cudalane::{Result, Stream, View, ViewMut};
 
 use super::problem::{Formula, Layout};
-use super::{Function, queue};
+use super::{Function, backward, queue};
 use crate::Float;
 
 /// out = function(scale · x + offset), for each element.
@@ -82,5 +82,32 @@ impl Unary {
         x: impl Into<ViewMut<'a, T>>,
     ) -> Result<()> {
         queue(stream, (&self.layout, self.formula), [None; 2], x.into())
+    }
+
+    /// Queues the gradient of x, from `x` and the gradient of the output. Each gradient has the row
+    /// stride of its array. At zero, ReLU and |x| have a slope of zero, as they do in PyTorch.
+    ///
+    /// ```
+    /// use cudalane_ops::{Function, Unary};
+    ///
+    /// let stream = cudalane::Device::auto()?.stream()?;
+    /// let (x, d_out) = (stream.upload(&[1.0f32, -3.0])?, stream.upload(&[5.0, 5.0])?);
+    /// let mut d_x = stream.zeros(2)?;
+    /// Unary::new(1, 2).scale(2.0).function(Function::Relu).backward(&stream, &x, &d_out, &mut d_x)?;
+    /// assert_eq!(stream.download(&d_x)?, [10.0, 0.0]);
+    /// # Ok::<(), cudalane::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// Those of [`run`](Self::run), where it is the rows of `d_x` that may not overlap.
+    #[doc(alias = "gradient", alias = "vjp", alias = "derivative")]
+    pub fn backward<'a, T: Float>(
+        &self,
+        stream: &Stream,
+        x: impl Into<View<'a, T>>,
+        d_out: impl Into<View<'a, T>>,
+        d_x: impl Into<ViewMut<'a, T>>,
+    ) -> Result<()> {
+        backward::queue(stream, (&self.layout, self.formula), [x.into(), d_out.into()], d_x.into())
     }
 }

@@ -8,6 +8,15 @@ use crate::Float;
 use crate::float::ViaF32;
 use crate::rows::host;
 
+/// The mean and the scale of a row.
+pub(super) fn statistics(values: &[f32], is_centred: bool, epsilon: f32) -> [f32; 2] {
+    // The sum overflows where a GPU's does.
+    let mean_of = |sum: f64| sum as f32 / values.len() as f32;
+    let mean = if is_centred { mean_of(host::sum(values, |x| x)) } else { 0.0 };
+    let variance = mean_of(host::sum(values, |x| (x - mean) * (x - mean)));
+    [mean, (variance + epsilon).sqrt().recip()]
+}
+
 pub(super) fn run<T: Float>(
     problem: &Problem,
     x: &[T],
@@ -28,11 +37,7 @@ pub(super) fn run<T: Float>(
             T::narrow_slice(values, residual);
             T::widen_slice(residual, values);
         }
-        // The sum overflows where a GPU's does.
-        let mean_of = |sum: f64| sum as f32 / shape.columns as f32;
-        let mean = if is_centred { mean_of(host::sum(values, |x| x)) } else { 0.0 };
-        let variance = mean_of(host::sum(values, |x| (x - mean) * (x - mean)));
-        let scale = (variance + epsilon).sqrt().recip();
+        let [mean, scale] = statistics(values, is_centred, epsilon);
         values.iter_mut().for_each(|x| *x = (*x - mean) * scale);
         if let Some(weight) = weight {
             host::combine(values, weight, |x, weight| x * weight);

@@ -1,10 +1,12 @@
 //! RMSNorm and LayerNorm.
 
+mod backward;
 mod cpu;
 mod plan;
 
 use cudalane::{Result, Stream, View, ViewMut};
 
+pub use self::backward::NormGradients;
 pub(crate) use self::plan::units;
 use super::host;
 use super::shape::{Checks, Shape};
@@ -129,9 +131,7 @@ impl Norm {
     ) -> Result<()> {
         let (x, out) = (x.into(), out.into());
         let Self { shape, is_centred, epsilon, strides: [x_stride, out_stride], .. } = *self;
-        CHECKS.require((0.0..f32::INFINITY).contains(&epsilon), || {
-            format!("epsilon is {epsilon}; it must be finite and not negative")
-        })?;
+        self.check_epsilon()?;
         terms.check(shape, out_stride)?;
         let x_stride = CHECKS.input("x", shape, x_stride, x.len())?;
         let out_stride = CHECKS.output("the output", shape, out_stride, out.len())?;
@@ -149,6 +149,20 @@ impl Norm {
         let target = Target::new(CHECKS.0, stream.device(), T::ELEMENT_TYPE, self.kernels)?;
         plan::run(stream, &problem, &target, x, terms, out)
     }
+
+    fn check_epsilon(&self) -> Result<()> {
+        CHECKS.require((0.0..f32::INFINITY).contains(&self.epsilon), || {
+            format!("epsilon is {}; it must be finite and not negative", self.epsilon)
+        })
+    }
+}
+
+/// Checks that an array, if there is one, has an element for each column.
+fn check_columns(name: &str, len: Option<usize>, Shape { columns, .. }: Shape) -> Result<()> {
+    let len = len.unwrap_or(columns);
+    CHECKS.require(len == columns, || {
+        format!("the {name} has {len} elements, but there are {columns} columns")
+    })
 }
 
 impl<'a, T: Float> NormTerms<'a, T> {
@@ -177,10 +191,7 @@ impl<'a, T: Float> NormTerms<'a, T> {
 
     fn check(&self, shape: Shape, stride: Option<usize>) -> Result<()> {
         for (name, term) in [("weight", self.weight), ("bias", self.bias)] {
-            let len = term.map_or(shape.columns, |term| term.len());
-            CHECKS.require(len == shape.columns, || {
-                format!("the {name} has {len} elements, but there are {} columns", shape.columns)
-            })?;
+            check_columns(name, term.map(|term| term.len()), shape)?;
         }
         match &self.residual {
             Some(residual) => CHECKS.input("the residual", shape, stride, residual.len()).map(drop),

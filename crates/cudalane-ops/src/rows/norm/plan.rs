@@ -3,7 +3,7 @@
 use bytemuck::{Pod, Zeroable};
 use cudalane::{Result, Stream, Value, View, ViewMut};
 
-use super::{NormTerms, Problem};
+use super::{NormTerms, Problem, backward};
 use crate::Float;
 use crate::jit::{self, Twin, Unit, twin};
 use crate::plan::Target;
@@ -32,7 +32,8 @@ fn unit((variant, is_loose): (Variant, bool)) -> Unit {
 
 pub(crate) fn units() -> impl Iterator<Item = Unit> {
     let loose = Variant::all().filter(|variant| variant.has_vectors()).map(|it| (it, true));
-    Variant::all().map(|variant| (variant, false)).chain(loose).map(unit)
+    let forward = Variant::all().map(|variant| (variant, false)).chain(loose).map(unit);
+    forward.chain(width::variants(width::vector).map(backward::unit))
 }
 
 pub(super) fn run<T: Float>(

@@ -1,5 +1,6 @@
 //! Softmax and log-softmax.
 
+mod backward;
 mod cpu;
 mod plan;
 
@@ -101,11 +102,15 @@ impl Softmax {
         self.queue(stream, None, x.into())
     }
 
+    fn check_scale(&self) -> Result<()> {
+        CHECKS.require(self.scale > 0.0 && self.scale.is_finite(), || {
+            format!("the scale is {}; it must be finite and positive", self.scale)
+        })
+    }
+
     fn queue<T: Float>(&self, stream: &Stream, x: Option<View<T>>, out: ViewMut<T>) -> Result<()> {
         let Self { shape, scale, is_log, strides, .. } = *self;
-        CHECKS.require(scale > 0.0 && scale.is_finite(), || {
-            format!("the scale is {scale}; it must be finite and positive")
-        })?;
+        self.check_scale()?;
         let lengths = (x.map(|x| x.len()), out.len());
         let [x_stride, out_stride] = CHECKS.input_and_output("x", shape, strides, lengths)?;
         if shape.is_empty() {

@@ -5,7 +5,7 @@ use std::f32::consts::LOG2_E;
 use bytemuck::{Pod, Zeroable};
 use cudalane::{Result, Stream, Value, View, ViewMut};
 
-use super::Problem;
+use super::{Problem, backward};
 use crate::Float;
 use crate::jit::{self, Twin, Unit, twin};
 use crate::plan::Target;
@@ -32,7 +32,7 @@ fn unit(variant: Variant) -> Unit {
 }
 
 pub(crate) fn units() -> impl Iterator<Item = Unit> {
-    Variant::all().map(unit)
+    Variant::all().map(unit).chain(width::variants(width::vector).map(backward::unit))
 }
 
 pub(super) fn run<T: Float>(
