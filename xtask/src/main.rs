@@ -48,9 +48,6 @@ enum Task {
         /// Change nothing, and fail if any is stale
         #[arg(long)]
         check: bool,
-        /// Compile only the units whose id holds this text
-        #[arg(default_value = "")]
-        only: String,
     },
     /// Regenerate cudalane-sys's declarations from NVIDIA's headers
     #[cfg(feature = "bindings")]
@@ -72,7 +69,7 @@ fn main() -> anyhow::Result<()> {
         Task::Try { prefix } => kernels::measure(&prefix),
         Task::Chart { reports } => chart::draw(&reports),
         Task::Fit { only } => fit::run(&only),
-        Task::Ptx { check, only } => ptx::generate(check, &only),
+        Task::Ptx { check } => ptx::generate(check),
         #[cfg(feature = "bindings")]
         Task::Bindings { include } => bindings::generate(&include),
     }

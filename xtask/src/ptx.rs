@@ -2,14 +2,14 @@
 
 use std::collections::BTreeMap;
 use std::fs;
-use std::io::{self, Read};
+use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use cudalane::Source;
-use flate2::Compression;
-use flate2::bufread::{GzDecoder, GzEncoder};
+use lzma_rust2::{XzOptions, XzReader, XzWriter};
 use rayon::prelude::*;
+use sha2::{Digest, Sha256};
 
 /// What NVRTC 12.0 writes, and so what every 12.x driver reads.
 const PTX_VERSION: &str = ".version 8.0";
@@ -37,12 +37,12 @@ fn compile(source: &Source, architecture: &str) -> Result<String> {
 }
 
 fn is_compressed(path: &Path) -> bool {
-    path.extension() == Some("gz".as_ref())
+    path.extension() == Some("xz".as_ref())
 }
 
 fn read(path: &Path) -> io::Result<String> {
     match is_compressed(path) {
-        true => io::read_to_string(GzDecoder::new(&*fs::read(path)?)),
+        true => io::read_to_string(XzReader::new(&*fs::read(path)?, false)),
         false => fs::read_to_string(path),
     }
 }
@@ -55,26 +55,43 @@ fn write(path: &Path, text: &str) -> io::Result<()> {
 }
 
 pub fn compress(text: &[u8]) -> io::Result<Vec<u8>> {
-    let mut bytes = Vec::new();
-    GzEncoder::new(text, Compression::best()).read_to_end(&mut bytes)?;
-    Ok(bytes)
+    let mut options = XzOptions::with_preset(6);
+    // A reader allocates this much.
+    options.lzma_options.dict_size = 1 << 20;
+    let mut writer = XzWriter::new(Vec::new(), options)?;
+    writer.write_all(text)?;
+    writer.finish()
 }
 
-pub fn generate(check: bool, only: &str) -> Result<()> {
+/// A line of the record of what each unit's PTX was made from. While it holds, the unit need not be
+/// compiled again.
+fn record(id: &str, source: &Source, architecture: &str, ptx: &str) -> String {
+    let sum = Sha256::digest(format!("{source:?} {architecture} {ptx}"));
+    format!("{id} {}\n", String::from_iter(sum[..12].iter().map(|byte| format!("{byte:02x}"))))
+}
+
+pub fn generate(check: bool) -> Result<()> {
     let folder = crate::workspace().join("crates/cudalane-ops/ptx");
     let sources = cudalane_ops::shipped_sources();
-    let path_of = |id: &str| folder.join(format!("{id}.ptx.gz"));
-    let (chosen, others): (Vec<_>, Vec<_>) = sources.iter().partition(|(id, ..)| id.contains(only));
-    let compiled = chosen.par_iter().with_max_len(1).map(|(id, source, architecture)| {
-        let ptx = compile(source, architecture).with_context(|| id.clone())?;
-        Ok((path_of(id), ptx))
+    let records_path = crate::workspace().join("xtask/ptx-sums.txt");
+    let records = fs::read_to_string(&records_path).unwrap_or_default();
+    let compiled = sources.par_iter().with_max_len(1).map(|(id, source, architecture)| {
+        let (path, record) = (folder.join(format!("{id}.ptx.xz")), |ptx: &str| {
+            record(id, source, architecture, ptx)
+        });
+        let ptx = match read(&path).ok().filter(|ptx| records.contains(&record(ptx))) {
+            Some(fresh) => fresh,
+            None => compile(source, architecture).with_context(|| id.clone())?,
+        };
+        Ok((record(&ptx), (path, ptx)))
     });
-    let mut files = compiled.collect::<Result<BTreeMap<PathBuf, String>>>()?;
+    let (records, mut files): (String, BTreeMap<PathBuf, String>) =
+        compiled.collect::<Result<Vec<_>>>()?.into_iter().unzip();
 
     let entries = sources.iter().map(|(id, ..)| {
         let is_field = FIELD_PREFIXES.iter().any(|prefix| id.starts_with(prefix));
         let feature = if is_field { "field" } else { "float" };
-        format!("    #[cfg(feature = {feature:?})] ({id:?}, include_bytes!(\"{id}.ptx.gz\")),\n")
+        format!("    #[cfg(feature = {feature:?})] ({id:?}, include_bytes!(\"{id}.ptx.xz\")),\n")
     });
     files.insert(folder.join("index.rs"), format!("&[\n{}]\n", entries.collect::<String>()));
     let tests = crate::workspace().join("crates/cudalane/tests/runtime/kernels.cu");
@@ -87,16 +104,15 @@ pub fn generate(check: bool, only: &str) -> Result<()> {
     };
     for entry in fs::read_dir(&folder)? {
         let path = entry?.path();
-        if !files.contains_key(&path) && !others.iter().any(|(id, ..)| path_of(id) == path) {
+        if !files.contains_key(&path) {
             stale(&path)?;
             fs::remove_file(path)?;
         }
     }
-    for (path, text) in files {
-        if read(&path).ok().as_ref() != Some(&text) {
-            stale(&path)?;
-            write(&path, &text)?;
-        }
+    let changed = files.par_iter().filter(|&(path, text)| read(path).ok().as_ref() != Some(text));
+    changed.try_for_each(|(path, text)| stale(path).and_then(|()| Ok(write(path, text)?)))?;
+    if !check {
+        fs::write(records_path, records)?;
     }
     let sizes = fs::read_dir(&folder)?.map(|entry| Ok(entry?.metadata()?.len()));
     let bytes = sizes.sum::<io::Result<u64>>()?;

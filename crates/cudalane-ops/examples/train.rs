@@ -45,8 +45,8 @@ struct Parameter {
     gradient: Buffer<f32>,
 }
 
-/// The filters, their bias, the norm's weight, the projection to Q, K and V, and that to the classes.
-type Network = [Parameter; 5];
+/// The filters, their bias, the norm's weight, and the projections to Q, K, V and the classes.
+type Network = [Parameter; 7];
 
 fn network(stream: &Stream, rng: &mut Rng) -> Result<Network> {
     let mut parameter = |len: usize, mean: f32, spread: f32| -> Result<Parameter> {
@@ -57,73 +57,68 @@ fn network(stream: &Stream, rng: &mut Rng) -> Result<Network> {
         parameter(WIDTH * 9, 0.0, 0.5)?,
         parameter(WIDTH, 0.0, 0.0)?,
         parameter(WIDTH, 1.0, 0.0)?,
-        parameter(WIDTH * 3 * WIDTH, 0.0, 0.4)?,
+        parameter(WIDTH * WIDTH, 0.0, 0.4)?,
+        parameter(WIDTH * WIDTH, 0.0, 0.4)?,
+        parameter(WIDTH * WIDTH, 0.0, 0.4)?,
         parameter(TOKENS * WIDTH * CLASSES, 0.0, 0.05)?,
     ])
 }
 
-/// Queues the gradients of y = x·w, where x is m × k and y is m × n, and returns that of x.
+/// For y = x·w, where x is m × k and y is m × n: writes the gradient of w, and adds to that of x.
 fn product_backward(
     stream: &Stream,
     [m, n, k]: [usize; 3],
-    x: &Buffer<f32>,
+    (x, d_x): (&Buffer<f32>, &mut Buffer<f32>),
     w: &mut Parameter,
     d_y: &Buffer<f32>,
-) -> Result<Buffer<f32>> {
-    let mut d_x = stream.zeros(m * k)?;
+) -> Result<()> {
     Gemm::new(k, n, m).transpose_a(true).run(stream, x, d_y, &mut w.gradient)?;
-    Gemm::new(m, k, n).transpose_b(true).run(stream, d_y, &w.values, &mut d_x)?;
-    Ok(d_x)
+    Gemm::new(m, k, n).transpose_b(true).beta(1.0).run(stream, d_y, &w.values, d_x)
 }
 
 /// Takes one step, and returns the loss before it.
 fn step(stream: &Stream, network: &mut Network, [x, d_logs]: &[Buffer<f32>; 2]) -> Result<f32> {
     const ROWS: usize = BATCH * TOKENS;
-    let [filters, bias, gain, mix, head] = network;
+    let [filters, bias, gain, to_q, to_k, to_v, head] = network;
     let conv = Conv::new([WIDTH, 1, 3, 3]).stride([2, 2]).padding([1, 1]).channels_last(true);
     let (gelu, norm) = (Unary::new(ROWS, WIDTH).function(Function::Gelu), Norm::layer(ROWS, WIDTH));
     let softmax = Softmax::new(BATCH, CLASSES).log(true);
-    // A row of `qkv` is a token's query, key and value.
-    let fused = [TOKENS * 3 * WIDTH, 0, 3 * WIDTH];
     let attention = Attention::new(BATCH, 1, TOKENS, TOKENS, WIDTH);
-    let attention = attention.q_strides(fused).k_strides(fused).v_strides(fused);
     let tokens = || stream.zeros::<f32>(ROWS * WIDTH);
 
     let (mut patches, mut active, mut normal, mut mixed) =
         (tokens()?, tokens()?, tokens()?, tokens()?);
-    let (mut qkv, mut totals) = (stream.zeros(ROWS * 3 * WIDTH)?, stream.zeros(ROWS)?);
+    let (mut q, mut k, mut v, mut totals) = (tokens()?, tokens()?, tokens()?, stream.zeros(ROWS)?);
     let (mut logs, mut loss) = (stream.zeros(BATCH * CLASSES)?, stream.zeros(1)?);
     let layer = conv.prepare(stream, ConvWeights::new(&filters.values).bias(&bias.values))?;
     layer.run(stream, IMAGES, x, &mut patches)?;
     gelu.run(stream, &patches, &mut active)?;
     norm.run(stream, &active, &gain.values, &mut normal)?;
-    Gemm::new(ROWS, 3 * WIDTH, WIDTH).run(stream, &normal, &mix.values, &mut qkv)?;
-    let [q, k, v] = [qkv.view(), qkv.slice(WIDTH..)?, qkv.slice(2 * WIDTH..)?];
-    attention.run_with(
-        stream,
-        q,
-        k,
-        v,
-        AttentionExtras::new().log_sum_exp(&mut totals),
-        &mut mixed,
-    )?;
+    for (w, y) in [(&*to_q, &mut q), (to_k, &mut k), (to_v, &mut v)] {
+        Gemm::new(ROWS, WIDTH, WIDTH).run(stream, &normal, &w.values, y)?;
+    }
+    let extras = AttentionExtras::new().log_sum_exp(&mut totals);
+    attention.run_with(stream, &q, &k, &v, extras, &mut mixed)?;
     Gemm::new(BATCH, CLASSES, TOKENS * WIDTH).run(stream, &mixed, &head.values, &mut logs)?;
     softmax.run_in_place(stream, &mut logs)?;
 
     let mut d_scores = stream.zeros(BATCH * CLASSES)?;
     softmax.backward(stream, &logs, d_logs, &mut d_scores)?;
-    let d_mixed =
-        product_backward(stream, [BATCH, CLASSES, TOKENS * WIDTH], &mixed, head, &d_scores)?;
-    // The three gradients interleave, so each borrows `d_qkv` in turn.
-    let mut d_qkv = stream.zeros(qkv.len())?;
-    for part in 0..3 {
-        let (saved, to) =
-            (AttentionGradients::new(&mixed, &totals, &d_mixed), d_qkv.slice_mut(part * WIDTH..)?);
-        let gradients =
-            [AttentionGradients::q, AttentionGradients::k, AttentionGradients::v][part](saved, to);
-        attention.backward(stream, q, k, v, AttentionExtras::new(), gradients)?;
+    let (mut d_mixed, mut d_normal) = (tokens()?, tokens()?);
+    product_backward(
+        stream,
+        [BATCH, CLASSES, TOKENS * WIDTH],
+        (&mixed, &mut d_mixed),
+        head,
+        &d_scores,
+    )?;
+    let (mut d_q, mut d_k, mut d_v) = (tokens()?, tokens()?, tokens()?);
+    let gradients =
+        AttentionGradients::new(&mixed, &totals, &d_mixed).q(&mut d_q).k(&mut d_k).v(&mut d_v);
+    attention.backward(stream, &q, &k, &v, AttentionExtras::new(), gradients)?;
+    for (w, d_y) in [(to_q, &d_q), (to_k, &d_k), (to_v, &d_v)] {
+        product_backward(stream, [ROWS, WIDTH, WIDTH], (&normal, &mut d_normal), w, d_y)?;
     }
-    let d_normal = product_backward(stream, [ROWS, 3 * WIDTH, WIDTH], &normal, mix, &d_qkv)?;
     let (mut d_active, mut d_patches) = (tokens()?, tokens()?);
     let gradients = NormGradients::new(&d_normal).x(&mut d_active).weight(&mut gain.gradient);
     norm.backward(stream, &active, NormTerms::new().weight(&gain.values), gradients)?;
@@ -134,9 +129,9 @@ fn step(stream: &Stream, network: &mut Network, [x, d_logs]: &[Buffer<f32>; 2]) 
 
     for Parameter { values, gradient } in network {
         Unary::new(1, values.len()).scale(RATE).run_in_place(stream, &mut *gradient)?;
-        Binary::subtract(1, values.len()).run_in_place(stream, values, &*gradient)?;
+        Binary::sub(1, values.len()).run_in_place(stream, values, &*gradient)?;
     }
-    Binary::multiply(BATCH, CLASSES).run_in_place(stream, &mut logs, d_logs)?;
+    Binary::mul(BATCH, CLASSES).run_in_place(stream, &mut logs, d_logs)?;
     Reduce::sum(1, BATCH * CLASSES).run(stream, &logs, &mut loss)?;
     Ok(stream.download(&loss)?[0])
 }

@@ -89,7 +89,7 @@ impl<T: Float> Model<T> {
         let sequences = lengths.len();
 
         let rotary = Rotary::new(rows, heads, head_dimension).key_heads(key_heads);
-        let rotary = rotary.cache(cache.pages, PAGE);
+        let rotary = rotary.pages(cache.pages, PAGE);
         let queries = batch.packing.map_or(1, |packing| packing.longest);
         let mut attention =
             Attention::new(sequences, heads, queries, cache.longest, head_dimension)

@@ -3,7 +3,7 @@
 use std::io;
 
 use cudalane::{Error, ErrorKind, Result};
-use flate2::bufread::GzDecoder;
+use lzma_rust2::XzReader;
 
 use super::{Family, Unit};
 
@@ -15,7 +15,7 @@ const FROM_SM90: &str = "//sm_90 ";
 /// The unit's PTX for a GPU of this compute `capability`.
 pub(super) fn ptx(unit: &Unit, capability: (u32, u32)) -> Result<String> {
     let found = SHIPPED.iter().find(|(id, _)| *id == unit.id).ok_or(io::ErrorKind::NotFound.into());
-    let ptx = found.and_then(|&(_, bytes)| io::read_to_string(GzDecoder::new(bytes)));
+    let ptx = found.and_then(|&(_, bytes)| io::read_to_string(XzReader::new(bytes, false)));
     let ptx = ptx.map_err(|cause| {
         Error::new(ErrorKind::Compile, "load", format!("the shipped PTX of {}: {cause}", unit.id))
     })?;

@@ -28,7 +28,7 @@ fn results<T: Float>(stream: &Stream, columns: usize, kernels: Kernels) -> Resul
     keep(&out)?;
     Softmax::new(ROWS, columns).log(true).kernels(kernels).run(stream, &x, &mut out)?;
     keep(&out)?;
-    let gated = Binary::multiply(ROWS, columns).function(Function::Gelu).broadcast(true);
+    let gated = Binary::mul(ROWS, columns).function(Function::Gelu).broadcast(true);
     gated.run(stream, &x, row, &mut out)?;
     keep(&out)?;
     Gather::new(ROWS, columns).run(stream, &x, &indices, &mut out)?;
@@ -40,7 +40,7 @@ fn results<T: Float>(stream: &Stream, columns: usize, kernels: Kernels) -> Resul
         keep(&out)?;
     }
     let dimension = columns / 3;
-    let rotary = Rotary::new(ROWS, 1, dimension).rotary_dimension(dimension / 4 * 2).cache(1, 2);
+    let rotary = Rotary::new(ROWS, 1, dimension).rotary_dimension(dimension / 4 * 2).pages(1, 2);
     let caches = (&mut out, &mut matrix()?);
     rotary.run_and_append(stream, &wide, &stream.upload(&[0, 1])?, &indices, &mut other, caches)?;
     keep(&out)?;

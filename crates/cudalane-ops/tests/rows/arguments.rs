@@ -46,14 +46,14 @@ pub fn refusals(device: &Device) -> Outcome {
 
     let one = Rotary::new(1, 1, 4);
     for (rotary, words) in [
-        (one, "cache(pages, page_size)"),
+        (one, "pages(pages, page_size)"),
         (one.rotary_dimension(3), "even"),
         (one.rotary_dimension(6), "at most"),
         (one.key_heads(usize::MAX), "limit"),
         (one.key_heads(2), "Q, K and V has 12"),
         (Rotary::new(4, 0, 2), "positions"),
-        (one.cache(2, 2), "K's cache has 12"),
-        (one.cache(1, 3).v_strides([0, 0, 3]), "V's cache overlap"),
+        (one.pages(2, 2), "K's cache has 12"),
+        (one.pages(1, 3).v_strides([0, 0, 3]), "V's cache overlap"),
     ] {
         let caches = (&mut k, &mut v);
         invalid(rotary.run_and_append(stream, &x, &indices, &indices, &mut out, caches), words);

@@ -91,9 +91,9 @@ pub fn operators<T: Float>(stream: &Stream) -> Outcome {
     type Operator = (fn(usize, usize) -> Binary, fn(f64, f64) -> f64);
     let operators: [Operator; 6] = [
         (Binary::add, |a, b| a + b),
-        (Binary::subtract, |a, b| a - b),
-        (Binary::multiply, |a, b| a * b),
-        (Binary::divide, |a, b| a / b),
+        (Binary::sub, |a, b| a - b),
+        (Binary::mul, |a, b| a * b),
+        (Binary::div, |a, b| a / b),
         (Binary::max, |a, b| if a.is_nan() || b.is_nan() { f64::NAN } else { a.max(b) }),
         (Binary::min, |a, b| if a.is_nan() || b.is_nan() { f64::NAN } else { a.min(b) }),
     ];
@@ -121,14 +121,14 @@ pub fn layouts<T: Float>(stream: &Stream) -> Outcome {
         let mut b = Matrix::random(stream, layout.wider(), &mut rng)?;
         let mut out = Matrix::blank(stream, layout)?;
 
-        let gated = Binary::multiply(rows, columns).function(Activation::Relu);
+        let gated = Binary::mul(rows, columns).function(Activation::Relu);
         let gated = gated.row_strides(stride, b.layout.stride, stride);
         gated.run(stream, a.view(), b.view(), out.view_mut())?;
         out.check(stream, |row| {
             a.row(row).into_iter().zip(b.row(row)).map(|(a, b)| (a.max(0.0) * b, 0.0))
         })?;
 
-        let bias = Binary::subtract(rows, columns).broadcast(true);
+        let bias = Binary::sub(rows, columns).broadcast(true);
         let bias = bias.row_strides(b.layout.stride, stride, b.layout.stride);
         bias.run_in_place(stream, b.view_mut(), a.view())?;
         b.check(stream, |row| b.row(row).into_iter().zip(a.row(0)).map(|(b, a)| (b - a, 0.0)))?;

@@ -64,6 +64,10 @@ fn main() -> ExitCode {
         let portable = move |gpu: &Device| test(&gpu.stream()?, Kernels::Portable);
         suite.on_gpu(&format!("portable::{name}"), &[], portable);
     }
+    let of_gpus: &[(&str, TestOfFamily)] = in_every_type![norm::many_long_unaligned_rows];
+    for &(name, test) in of_gpus {
+        suite.on_gpu(name, &[], move |gpu| test(&gpu.stream()?, Kernels::Auto));
+    }
     suite.on_devices("sample::frequencies", sample::frequencies);
     suite.on_devices("refusals", arguments::refusals);
     suite.on_devices("replays_in_a_graph", resources::replays_in_a_graph);

@@ -86,3 +86,21 @@ pub fn special_values<T: Float>(stream: &Stream, kernels: Kernels) -> Outcome {
     }
     Ok(())
 }
+
+/// So many of them read the weights from copies. The last few, alone, do not.
+pub fn many_long_unaligned_rows<T: Float>(stream: &Stream, kernels: Kernels) -> Outcome {
+    const COLUMNS: usize = 50_257;
+    let (mut rng, layout) = (Rng::with_seed(7), Layout::dense(688, COLUMNS));
+    let x = Matrix::<T>::random(stream, layout, &mut rng)?;
+    let affine = Matrix::random(stream, Layout::dense(2, COLUMNS), &mut rng)?;
+    let last_rows = |rows: usize| -> cudalane::Result<Vec<f32>> {
+        let (weight, bias) = (affine.view().slice(..COLUMNS)?, affine.view().slice(COLUMNS..)?);
+        let (x, mut out) =
+            (x.view().slice((layout.rows - rows) * COLUMNS..)?, stream.zeros(rows * COLUMNS)?);
+        let terms = NormTerms::new().weight(weight).bias(bias);
+        norm(Layout { rows, ..layout }, true, kernels).run_with(stream, x, terms, &mut out)?;
+        Ok(stream.download(out.slice((rows - 8) * COLUMNS..)?)?.into_iter().map(T::widen).collect())
+    };
+    testkit::ensure!(last_rows(layout.rows)? == last_rows(8)?);
+    Ok(())
+}

@@ -50,9 +50,7 @@ impl Chain {
         then(Convert::new(rows, columns).run(stream, &*x, &mut *a))?;
         then(Norm::layer(rows, columns).run_with(stream, &*a, NormTerms::new(), &mut *b))?;
         then(
-            Binary::multiply(rows, columns)
-                .function(Function::Silu)
-                .run_in_place(stream, &mut *b, &*a),
+            Binary::mul(rows, columns).function(Function::Silu).run_in_place(stream, &mut *b, &*a),
         )?;
         then(Pooling::average([1, 1]).run(stream, [rows, columns, 1, 1], &*b, &mut *a))?;
         let blur = Pooling::max([1, 3]).stride([1, 1]).padding([0, 1]);

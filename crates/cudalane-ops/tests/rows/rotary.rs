@@ -70,7 +70,7 @@ impl Case {
             .rotary_dimension(2 * pairs)
             .interleaved(self.interleaved)
             .row_stride(qkv.layout.stride)
-            .cache(pages, page_size)
+            .pages(pages, page_size)
             .v_strides([page_size * of_v.stride, dimension, of_v.stride]);
         let (at, to) = (stream.upload(&positions)?, stream.upload(&slots)?);
         if appends {

@@ -57,7 +57,7 @@ impl Work {
     ) -> cudalane::Result<()> {
         let (x, y, row) = (x.view(), y.view(), y.slice(..columns)?);
         let (unary, affine) = (Unary::new(rows, columns), NormTerms::new().weight(row).bias(row));
-        let gated = Binary::multiply(rows, columns).function(Function::Silu);
+        let gated = Binary::mul(rows, columns).function(Function::Silu);
         match self {
             Self::Rms => Norm::rms(rows, columns).run(stream, x, row, out),
             Self::Layer => Norm::layer(rows, columns).run_with(stream, x, affine, out),

@@ -53,7 +53,7 @@ fn cases() -> Vec<(String, Call)> {
     for rows in [1, 32, MOST_ROWS] {
         for (heads, key_heads) in [(9, 3), (32, 8)] {
             let columns = 64 * heads;
-            let rotary = Rotary::new(rows, heads, 64).key_heads(key_heads).cache(32, 16);
+            let rotary = Rotary::new(rows, heads, 64).key_heads(key_heads).pages(32, 16);
             add(
                 format!("rotary and append, {rows} × {heads} heads"),
                 Box::new(move |stream, Arrays { wide, out, caches: [k, v], indices, .. }| {
@@ -72,7 +72,7 @@ fn cases() -> Vec<(String, Call)> {
                     Norm::rms(rows, columns).run(stream, &it.x, it.x.slice(..columns)?, &mut it.out)
                 }),
             );
-            let gated = Binary::multiply(rows, columns).function(Function::Silu);
+            let gated = Binary::mul(rows, columns).function(Function::Silu);
             add(
                 format!("SwiGLU {rows} × {columns}"),
                 Box::new(move |stream, it| gated.run(stream, &it.x, it.x.slice(8..)?, &mut it.out)),

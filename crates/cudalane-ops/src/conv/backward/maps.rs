@@ -39,7 +39,8 @@ unsafe fn launch<F: Float, T: Float>(
     (from, to): (View<F>, ViewMut<T>),
     map: impl Pod,
 ) -> Result<()> {
-    let element = if T::ELEMENT_TYPE == ElementType::F32 { F::ELEMENT_TYPE } else { T::ELEMENT_TYPE };
+    let element =
+        if T::ELEMENT_TYPE == ElementType::F32 { F::ELEMENT_TYPE } else { T::ELEMENT_TYPE };
     let kernel = jit::load(stream.device(), &UNITS[element as usize], entry)?;
     // SAFETY: by the caller's promise.
     unsafe { stream.launch(&kernel, Grid::cover(threads.min(LIMIT)), (from, to, Value(map))) }

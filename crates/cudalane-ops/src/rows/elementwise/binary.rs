@@ -17,7 +17,7 @@ use crate::Float;
 ///
 /// let stream = cudalane::Device::auto()?.stream()?;
 /// let (x, mut out) = (stream.upload(&[0.0f32, 5.0, 100.0, 2.0])?, stream.zeros(2)?);
-/// let swiglu = Binary::multiply(2, 1).function(Function::Silu).row_strides(2, 2, 1);
+/// let swiglu = Binary::mul(2, 1).function(Function::Silu).row_strides(2, 2, 1);
 /// swiglu.run(&stream, &x, x.slice(1..)?, &mut out)?;
 /// assert_eq!(stream.download(&out)?, [0.0, 200.0]);
 /// # Ok::<(), cudalane::Error>(())
@@ -38,17 +38,17 @@ impl Binary {
     }
 
     /// a − b.
-    pub fn subtract(rows: usize, columns: usize) -> Self {
+    pub fn sub(rows: usize, columns: usize) -> Self {
         Self::new(Operator::Subtract, rows, columns)
     }
 
     /// a · b.
-    pub fn multiply(rows: usize, columns: usize) -> Self {
+    pub fn mul(rows: usize, columns: usize) -> Self {
         Self::new(Operator::Multiply, rows, columns)
     }
 
     /// a / b.
-    pub fn divide(rows: usize, columns: usize) -> Self {
+    pub fn div(rows: usize, columns: usize) -> Self {
         Self::new(Operator::Divide, rows, columns)
     }
 

@@ -13,6 +13,9 @@
 
 struct Problem {
   u64 rows, columns, x_stride, out_stride;
+  // If not zero, the weights and the biases each have WIDTH copies this far apart. Copy h is aligned
+  // from its h-th element.
+  u64 copy_stride;
   float epsilon;
   u32 is_centred;
 };
@@ -71,6 +74,8 @@ extern "C" __global__ void __launch_bounds__(1024, 1)
   x += team.row * problem.x_stride;
   const Cut cut(x, team.row < problem.rows ? problem.columns : 0, LOOSE);
   HeldRow row{team, reinterpret_cast<const Piece*>(x + cut.head), cut.chunks};
+  if (LOOSE && weights) weights += cut.head * problem.copy_stride;
+  if (LOOSE && biases) biases += cut.head * problem.copy_stride;
   const bool has_loose = team.rank < cut.loose;
   const u64 start = team.row * problem.out_stride;
   const float share = 1.0f / float(problem.columns);

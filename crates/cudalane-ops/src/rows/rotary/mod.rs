@@ -28,7 +28,7 @@ use crate::Float;
 /// let (positions, slots) = (stream.upload(&[1])?, stream.upload(&[1])?);
 /// let mut qkv = stream.upload(&[1.0f32, 2.0, 3.0, 4.0, 5.0, 6.0])?;
 /// let (mut k, mut v) = (stream.zeros(4)?, stream.zeros(4)?);
-/// let rotary = Rotary::new(1, 1, 2).cache(1, 2);
+/// let rotary = Rotary::new(1, 1, 2).pages(1, 2);
 /// rotary.run_and_append(&stream, &table, &positions, &slots, &mut qkv, (&mut k, &mut v))?;
 /// assert_eq!(stream.download(&qkv)?, [-2.0, 1.0, -4.0, 3.0, 5.0, 6.0]);
 /// assert_eq!(stream.download(&k)?, [0.0, 0.0, -4.0, 3.0]);
@@ -102,7 +102,7 @@ impl Rotary {
     /// Gives each cache the shape `[pages, key_heads, page_size, dimension]`. A cache that is not
     /// paged has one page for each batch entry.
     #[doc(alias = "block_size")]
-    pub fn cache(self, pages: usize, page_size: usize) -> Self {
+    pub fn pages(self, pages: usize, page_size: usize) -> Self {
         Self { cache: Some([pages, page_size]), ..self }
     }
 
@@ -143,7 +143,7 @@ impl Rotary {
     ///
     /// # Errors
     /// Those of `run`, and [`InvalidInput`](cudalane::ErrorKind::InvalidInput) if
-    /// [`cache`](Self::cache) was not called, `slots` or a cache is too short, a cache's rows
+    /// [`pages`](Self::pages) was not called, `slots` or a cache is too short, a cache's rows
     /// overlap, or a page has 2³² positions or more.
     pub fn run_and_append<'a, T: Float>(
         &self,

@@ -78,7 +78,7 @@ impl Problem {
 impl Cache {
     fn check(rotary: &Rotary, lengths: [usize; 2]) -> Result<Self> {
         CHECKS.require(rotary.cache.is_some(), || {
-            "the caches have no shape: call `cache(pages, page_size)`".into()
+            "the caches have no shape: call `pages(pages, page_size)`".into()
         })?;
         let [pages, page_size] = rotary.cache.unwrap_or_default();
         CHECKS.at_most("the page size", page_size, u32::MAX as usize)?;
