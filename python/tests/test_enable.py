@@ -1,6 +1,7 @@
 """`cudalane.torch.enable()`: as accurate as PyTorch, forward and backward."""
 
 import copy
+import functools
 import sys
 import threading
 
@@ -94,6 +95,12 @@ def test_attention(torch, tokens, masking):
 
     compare(torch, attend, *randn(torch, *[(2, tokens, 4, 64)] * 3))
     assert ours() == {"attention", "attention, backward"}
+
+
+@pytest.mark.parametrize("dimension", [32, 128, 192])
+def test_sharp_attention(torch, dimension):
+    attend = functools.partial(torch.nn.functional.scaled_dot_product_attention, scale=0.3)
+    compare(torch, attend, *randn(torch, *[(2, 4, 150, dimension)] * 3))
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])

@@ -196,6 +196,8 @@
     #[cfg(feature = "float")] ("conv-backward-f32", include_bytes!("conv-backward-f32.ptx.xz")),
     #[cfg(feature = "float")] ("conv-backward-bf16", include_bytes!("conv-backward-bf16.ptx.xz")),
     #[cfg(feature = "float")] ("conv-backward-f16", include_bytes!("conv-backward-f16.ptx.xz")),
+    #[cfg(feature = "float")] ("conv-backward-hopper-64", include_bytes!("conv-backward-hopper-64.ptx.xz")),
+    #[cfg(feature = "float")] ("conv-backward-hopper-128", include_bytes!("conv-backward-hopper-128.ptx.xz")),
     #[cfg(feature = "field")] ("ntt-Prime31-5-256-4-1024", include_bytes!("ntt-Prime31-5-256-4-1024.ptx.xz")),
     #[cfg(feature = "field")] ("ntt-Goldilocks-4-256-3-1024", include_bytes!("ntt-Goldilocks-4-256-3-1024.ptx.xz")),
     #[cfg(feature = "field")] ("ntt-Prime64-4-256-3-1024", include_bytes!("ntt-Prime64-4-256-3-1024.ptx.xz")),

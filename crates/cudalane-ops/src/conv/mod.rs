@@ -28,7 +28,7 @@ use crate::{Float, Kernels, dry_run};
 
 /// Every compilation that a convolution can need.
 pub(crate) fn units() -> impl Iterator<Item = &'static Unit> {
-    kernels::units().chain(&*backward::UNITS)
+    kernels::units().chain(backward::units())
 }
 
 /// The layer Y = ReLU(norm(X ⋆ W + bias) + residual), where ⋆ is the cross-correlation of NCHW or

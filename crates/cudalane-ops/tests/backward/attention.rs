@@ -33,11 +33,14 @@ pub struct Shape {
     gap: Option<usize>,
 }
 
-const SCALE: f32 = 0.17;
-
 impl Shape {
     fn new(sizes: [usize; 5], dimension: usize) -> Self {
         Self { sizes, dimensions: [dimension; 2], ..Self::default() }
+    }
+
+    /// It keeps the scores near the size of one, for which the tolerance holds.
+    fn scale(&self) -> f32 {
+        1.1 / (self.dimensions[0].max(1) as f32).sqrt()
     }
 
     /// The strides and the length of Q, K, V or the output.
@@ -78,7 +81,7 @@ impl Shape {
         let attention = Attention::new(batch, heads, queries, keys, self.dimensions[0])
             .key_heads(key_heads)
             .value_dimension(self.dimensions[1])
-            .scale(SCALE)
+            .scale(self.scale())
             .causal(self.causal)
             .q_strides(self.layout(0).0)
             .k_strides(self.layout(1).0)
@@ -139,7 +142,7 @@ impl Case for Shape {
                     ([entry, head, query], |key| [entry, head / (heads / key_heads), key]);
                 // Each key's weight, the slope of its weight, and that of its soft cap.
                 let terms = Vec::from_iter(self.seen([entry, query], queries).map(|key| {
-                    let score = dot((0, own), (1, at(key))) * f64::from(SCALE);
+                    let score = dot((0, own), (1, at(key))) * f64::from(self.scale());
                     let (score, gain) = self.softcap.map(f64::from).map_or((score, 1.0), |cap| {
                         (cap * (score / cap).tanh(), (score / cap).cosh().powi(-2))
                     });
@@ -150,7 +153,7 @@ impl Case for Shape {
                 let mean: f64 = terms.iter().map(|term| term.1 / total * term.2).sum();
                 sums[0][span(0, own)].fill(0.0);
                 for (key, weight, slope, gain) in terms {
-                    let of_score = weight / total * (slope - mean) * gain * f64::from(SCALE);
+                    let of_score = weight / total * (slope - mean) * gain * f64::from(self.scale());
                     for (array, place, factor, by) in [
                         (0, own, of_score, row(1, at(key))),
                         (1, at(key), of_score, row(0, own)),

@@ -142,6 +142,11 @@ pub fn plans() -> impl Iterator<Item = Layer> {
         .flat_map(|(images, side, stride)| Layer::new(images, 16, side, stride).in_both_layouts())
 }
 
+pub fn every_plan(target: &Target) -> Outcome {
+    let wide = Layer::new([5, 16, 20, 20], 200, 3, 1).in_both_layouts();
+    plans().chain(wide).try_for_each(|layer| case::check_f32(&layer, target, &layer.arrays()))
+}
+
 pub fn seeded_layers(target: &Target) -> Outcome {
     let mut rng = Rng::with_seed(1);
     plans()

@@ -23,6 +23,7 @@ const OF_FAMILIES: &[(&str, Test)] = &[
     ("attention::every_plan", attention::every_plan),
     ("conv::seeded_layers", conv::seeded_layers),
     ("conv::finite_differences", conv::finite_differences),
+    ("conv::every_plan", conv::every_plan),
     ("conv::zero_sizes", conv::zero_sizes),
 ];
 

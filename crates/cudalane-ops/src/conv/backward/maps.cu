@@ -5,6 +5,8 @@
 
 using T = ELEMENT;
 
+constexpr int BATCH = 4;
+
 __device__ __forceinline__ i64 this_thread() { return i64(blockIdx.x) * blockDim.x + threadIdx.x; }
 __device__ __forceinline__ i64 all_threads() { return i64(gridDim.x) * blockDim.x; }
 
@@ -14,16 +16,37 @@ struct Permutation {
   i64 start, len, count;
 };
 
+// A thread takes BATCH elements, so that it has several loads in flight.
 template <typename From, typename To>
 __device__ __forceinline__ void permute(const From* from, To* to, const Permutation& map) {
-  for (i64 i = this_thread(); i < map.count; i += all_threads()) {
-    i64 rest = i, offset = map.start;
+  for (i64 first = this_thread(); first < map.count; first += BATCH * all_threads()) {
+    i64 offsets[BATCH];
 #pragma unroll
-    for (int axis = 3; axis >= 0; --axis) offset += map.sizes[axis].take(rest) * map.strides[axis];
-    double sum = widen(from[offset]);
-#pragma unroll 8
-    for (i64 at = offset + map.count; at < map.len; at += map.count) sum += widen(from[at]);
-    to[i] = narrow<To>(sum);
+    for (int b = 0; b < BATCH; ++b) {
+      i64 rest = first + b * all_threads();
+      offsets[b] = rest < map.count ? map.start : map.len;
+      if (rest >= map.count) continue;
+#pragma unroll
+      for (int axis = 3; axis > 0; --axis) {
+        offsets[b] += map.sizes[axis].take(rest) * map.strides[axis];
+      }
+      offsets[b] += rest * map.strides[0];
+    }
+    double sums[BATCH] = {};
+#pragma unroll 4
+    for (i64 part = 0; part < map.len; part += map.count) {
+      From terms[BATCH] = {};
+#pragma unroll
+      for (int b = 0; b < BATCH; ++b) {
+        if (part + offsets[b] < map.len) terms[b] = from[part + offsets[b]];
+      }
+#pragma unroll
+      for (int b = 0; b < BATCH; ++b) sums[b] += widen(terms[b]);
+    }
+#pragma unroll
+    for (int b = 0; b < BATCH; ++b) {
+      if (offsets[b] < map.len) to[first + b * all_threads()] = narrow<To>(sums[b]);
+    }
   }
 }
 
@@ -64,7 +87,6 @@ struct Unfolding {
 };
 
 extern "C" __global__ void conv_im2col(const T* images, T* columns, const Unfolding map) {
-  constexpr int BATCH = 4;
   const int height = map.y.input.value, width = map.x.input.value;
   for (i64 i = this_thread(); i < map.pixels.value * map.quarter.value; i += all_threads()) {
     // Neighbouring threads write neighbouring elements.
@@ -128,7 +150,6 @@ struct Windows {
 };
 
 extern "C" __global__ void conv_col2im(const T* columns, T* images, const Unfolding map) {
-  constexpr int BATCH = 4;
   for (i64 i = this_thread(); i < map.count; i += all_threads()) {
     i64 image = i;
     const bool is_nhwc = map.channel == 1;

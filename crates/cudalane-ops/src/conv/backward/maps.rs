@@ -24,12 +24,17 @@ const TWINS: &[Twin] = &[
 ];
 
 pub static UNITS: LazyLock<[Unit; 3]> = LazyLock::new(|| {
-    let unit = Unit::new(Family::Portable, "conv-backward", files!["maps.cu"]).twins(TWINS);
+    let unit = Unit::new(Family::Portable, "conv-backward", files!["maps.cu"])
+        .twins(TWINS)
+        .expects("BATCH", BATCH);
     ElementType::ALL.map(|element| unit.clone().element(element))
 });
 
 /// The fewest elements that are worth a task of the CPU's.
 const GRAIN: usize = 1 << 12;
+/// The elements of a GPU's thread, unless that would leave it with few.
+const BATCH: usize = 4;
+const FEW_THREADS: usize = 1 << 17;
 
 /// # Safety
 /// `entry`, given `map`, stays within `from` and `to`.
@@ -93,7 +98,9 @@ pub fn permute<F: Float, T: Float>(
     };
     let map = Permutation { sizes, strides, start, len, count };
     // SAFETY: the assertion keeps each offset within a part.
-    unsafe { launch(stream, (entry, count), (from, to), map) }
+    unsafe {
+        launch(stream, (entry, count.div_ceil(BATCH).max(count.min(FEW_THREADS))), (from, to), map)
+    }
 }
 
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -174,7 +181,7 @@ impl Windows {
         let [channel, position] = bank.strides(channels, problem.input_plane());
         let image = channels * problem.input_plane();
         let [channels, inputs, quarter, pixels] =
-            [channels, bank.inputs, channels.div_ceil(4), problem.pixels()].map(Divisor::new);
+            [channels, bank.inputs, channels.div_ceil(BATCH), problem.pixels()].map(Divisor::new);
         #[rustfmt::skip]
         let map = Unfolding {
             y: y.into(), x: x.into(), channels, inputs, quarter, pixels, image, channel, position,
@@ -230,7 +237,7 @@ impl Windows {
             });
         }
         let bank = self.problem.bank;
-        let threads = self.problem.pixels() * (bank.groups * bank.inputs).div_ceil(4);
+        let threads = self.problem.pixels() * (bank.groups * bank.inputs).div_ceil(BATCH);
         // SAFETY: by the assertion.
         unsafe { launch(stream, ("conv_im2col", threads), (images, columns), self.map) }
     }

@@ -1,18 +1,23 @@
 //! The backward pass: its arrays and their checks.
 //!
 //! Each gradient is made of the forward operations and the copies of `maps`, so it runs on every
-//! device and family, and has their accuracy.
+//! device and family, and has their accuracy. `hopper` makes the filters' in f32 without a copy.
 
+mod hopper;
 mod maps;
 mod passes;
 
 use cudalane::{Result, Stream, View, ViewMut};
 
-pub(super) use self::maps::UNITS;
 use self::passes::Pass;
 use super::Conv;
 use super::problem::{check_len, invalid};
 use crate::Float;
+use crate::jit::Unit;
+
+pub(super) fn units() -> impl Iterator<Item = &'static Unit> {
+    maps::UNITS.iter().chain(&*hopper::UNITS)
+}
 
 /// The gradient of a convolution's output, and the gradients that [`Conv::backward`] is to write.
 /// Each has the shape and the layout of its array.

@@ -4,9 +4,11 @@ use std::ops::Range;
 
 use cudalane::{Buffer, DeviceKind, Result, Stream, View, ViewMut};
 
-use super::super::problem::{Axis, Bank, Problem};
+use super::super::problem::{Axis, Bank, OPERATION, Problem};
 use super::super::{Conv, ConvWeights};
+use super::hopper;
 use super::maps::{Columns, Windows, permute};
+use crate::plan::Target;
 use crate::{Float, Gemm, Kernels, Reduce};
 
 /// The columns of as many images as fit in this are made at once.
@@ -130,14 +132,40 @@ impl<T: Float> Pass<'_, T> {
 
     /// It is the output's gradient times the input's columns, with the sum over all pixels.
     pub fn of_filters(&self, input: View<T>, d_filters: ViewMut<T>) -> Result<()> {
-        let Self { stream, problem: problem @ Problem { batch, bank, .. }, d_output, .. } = *self;
-        let Bank { groups, inputs, outputs, k, channels_last, .. } = bank;
-        let (plane, weights) = (problem.output_plane(), d_filters.len());
+        let Self { stream, problem: problem @ Problem { bank, .. }, d_output, .. } = *self;
+        let Bank { groups, inputs, k, channels_last, .. } = bank;
         // In NCHW, either each image gives a product of its own, or both factors are copied.
-        let is_by_image = !channels_last && groups == 1 && plane >= LEAST_PLANE.max(k);
-        let is_by_pixel = channels_last && (inputs >= FEWEST_INPUTS || is_pointwise(&problem));
-        let mut sums = self.workspace::<f32>(weights * if is_by_image { batch } else { 1 })?;
+        let is_by_image =
+            !channels_last && groups == 1 && problem.output_plane() >= LEAST_PLANE.max(k);
+        let has_copies = !(is_pointwise(&problem) && (channels_last || is_by_image));
+        let mut implicit = None;
+        if has_copies && stream.device().kind() != DeviceKind::Cpu {
+            let target = Target::new(OPERATION, stream.device(), T::ELEMENT_TYPE, self.kernels)?;
+            implicit = hopper::Plan::new(problem, &target);
+        }
+        let is_by_pixel =
+            channels_last && (inputs >= FEWEST_INPUTS || !has_copies || implicit.is_some());
+        let sums = match implicit {
+            Some(plan) => plan.run(stream, input.cast()?, d_output.cast()?)?,
+            None => self.products(input, is_by_image, is_by_pixel)?,
+        };
+        let taps = k / inputs;
+        let [of_input, of_tap] = if is_by_pixel { [1, inputs] } else { [taps, 1] };
+        let axes = [(1, 0), (bank.channels(), k), (inputs, of_input), (taps, of_tap)];
+        permute(stream, axes.map(|(size, stride)| (size, stride as isize)), sums.view(), d_filters)
+    }
 
+    /// Partial sums of the filters' gradient. `is_by_pixel` makes each filter `[tap][input]`.
+    fn products(
+        &self,
+        input: View<T>,
+        is_by_image: bool,
+        is_by_pixel: bool,
+    ) -> Result<Buffer<f32>> {
+        let Self { stream, problem: problem @ Problem { batch, bank, .. }, d_output, .. } = *self;
+        let Bank { groups, outputs, k, channels_last, .. } = bank;
+        let (plane, weights) = (problem.output_plane(), bank.channels() * k);
+        let mut sums = self.workspace(weights * if is_by_image { batch } else { 1 })?;
         for (run, part) in self.runs() {
             let images = input.slice(self.part(input.len(), &run))?;
             let slopes = d_output.slice(self.part(d_output.len(), &run))?;
@@ -168,10 +196,7 @@ impl<T: Float> Pass<'_, T> {
                 .kernels(self.kernels)
                 .run_to_f32(stream, a, b, sums.slice_mut(first..)?)?;
         }
-        let taps = k / inputs;
-        let [of_input, of_tap] = if is_by_pixel { [1, inputs] } else { [taps, 1] };
-        let axes = [(1, 0), (bank.channels(), k), (inputs, of_input), (taps, of_tap)];
-        permute(stream, axes.map(|(size, stride)| (size, stride as isize)), sums.view(), d_filters)
+        Ok(sums)
     }
 
     /// It is a sum over all pixels, in levels.

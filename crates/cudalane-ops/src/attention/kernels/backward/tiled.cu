@@ -8,6 +8,8 @@
 constexpr u32 THREADS = 256;
 constexpr int ACROSS = 16;
 constexpr int CHUNKS = 2;
+// A score sums so many channels at a time. The exponential magnifies its rounding.
+constexpr u32 RUN = 16;
 constexpr u32 BLOCK_CHANNELS = CHUNKS * TILE;
 // The padding puts the vectors of neighbouring rows in different banks.
 using Square = float[TILE][TILE + 4];
@@ -75,18 +77,21 @@ struct Block {
       load(shared.kept, side, factor, kept, first, false);
       load(shared.streamed, other(side), factor, streamed, first, false);
       __syncthreads();
-      float part[16] = {};
+#pragma unroll 1
+      for (u32 run = 0; run < min(channels - first, TILE); run += RUN) {
+        float part[16] = {};
 #pragma unroll 2
-      for (u32 channel = 0; channel < min(channels - first, TILE); channel += 4) {
+        for (u32 channel = run; channel < run + RUN; channel += 4) {
 #pragma unroll
-        for (int i = 0; i < 16; ++i) {
-          const float4 a = vector_at(shared.kept, own_row(i / 4), channel);
-          const float4 b = vector_at(shared.streamed, own_column(i % 4), channel);
-          part[i] = fmaf(a.w, b.w, fmaf(a.z, b.z, fmaf(a.y, b.y, fmaf(a.x, b.x, part[i]))));
+          for (int i = 0; i < 16; ++i) {
+            const float4 a = vector_at(shared.kept, own_row(i / 4), channel);
+            const float4 b = vector_at(shared.streamed, own_column(i % 4), channel);
+            part[i] = fmaf(a.w, b.w, fmaf(a.z, b.z, fmaf(a.y, b.y, fmaf(a.x, b.x, part[i]))));
+          }
         }
-      }
 #pragma unroll
-      for (int i = 0; i < 16; ++i) sums[i] += part[i];
+        for (int i = 0; i < 16; ++i) sums[i] += part[i];
+      }
     }
   }
 
