@@ -18,6 +18,7 @@ pub(crate) use variant::{rns_units, units};
 
 use self::pass::{PREFIX, ROW};
 use self::schedule::{Route, Schedules};
+use self::short::Short;
 use self::tile::Launch;
 use self::variant::Variant;
 use super::task::{MAX_LOG_LEN, Task};
@@ -75,15 +76,20 @@ impl<E: Element> Gpu<E> {
         input: Option<View<'_, E>>,
         mut output: ViewMut<'_, E>,
     ) -> Result<()> {
-        if let Some((short, grid)) = short::lay_out(&task, self.variant) {
-            let (roots, constants) =
-                (&self.roots[usize::from(task.inverse)], Value(self.constants));
-            let powers = powers(&shifts.stages[..task.log_len as usize]);
-            let arguments =
-                (input, output, roots, Value(short), constants, powers, Value(shifts.scale));
-            // SAFETY: the kernel addresses only the task's elements, and roots in the low table,
-            // which is whole at these lengths. It waits for the previous kernel.
-            return unsafe { stream.launch(&self.short, grid, arguments) };
+        let reorders_in_place = input.is_none() && task.input_mirrored != task.output_mirrored;
+        if let Some((first, second)) = short::lay_out(&task, self.variant, self.low_root_bits) {
+            let launch = |short, source: Option<View<'_, E>>, destination: ViewMut<'_, E>| {
+                self.launch_short(stream, &task, shifts, short, source, destination)
+            };
+            let Some(second) = second else { return launch(first, input, output) };
+            if !reorders_in_place {
+                launch(first, input, output.view_mut())?;
+                return launch(second, None, output);
+            }
+            if let Some(mut scratch) = try_scratch::<E>(stream, output.len(), scratch_limit)? {
+                launch(first, Some(output.view()), scratch.view_mut())?;
+                return launch(second, Some(scratch.view()), output);
+            }
         }
         let launch = |pass: &Launch, source: Option<View<'_, E>>, destination: ViewMut<'_, E>| {
             self.launch(stream, &task, shifts, pass, source, destination)
@@ -93,7 +99,7 @@ impl<E: Element> Gpu<E> {
             let passes = self.schedules.get(task, Route::Direct);
             passes.iter().try_for_each(|pass| launch(pass, source.take(), output.view_mut()))
         };
-        if input.is_some() || task.input_mirrored == task.output_mirrored {
+        if !reorders_in_place {
             return direct(task, output);
         }
 
@@ -135,6 +141,23 @@ impl<E: Element> Gpu<E> {
         // SAFETY: the pass addresses only the task's elements, whose counts the buffers have, and
         // roots for a length no greater than the tables'. The kernel waits for the previous one.
         unsafe { stream.launch(&self.kernels[direction], launch.grid(task), arguments) }
+    }
+
+    fn launch_short(
+        &self,
+        stream: &Stream,
+        task: &Task,
+        shifts: &Shifts<E>,
+        short: Short,
+        source: Option<View<'_, E>>,
+        destination: ViewMut<'_, E>,
+    ) -> Result<()> {
+        let (roots, constants) = (&self.roots[usize::from(task.inverse)], Value(self.constants));
+        let powers = powers(&shifts.stages[short.first_stage as usize..][..short.stages as usize]);
+        let arguments =
+            (source, destination, roots, Value(short), constants, powers, Value(shifts.scale));
+        // SAFETY: as in `launch`.
+        unsafe { stream.launch(&self.short, short.grid(task, self.variant), arguments) }
     }
 
     fn reverse(&self, stream: &Stream, task: &Task, data: ViewMut<'_, E>) -> Result<()> {

@@ -25,6 +25,8 @@ pub(super) struct Variant {
     pub(super) contiguous_stages: [u32; 2],
     /// The longest transform that `short.cuh` takes has 2 to this power of elements.
     pub(super) most_short_bits: u32,
+    /// It takes longer ones in two launches, up to this many elements in all.
+    pub(super) most_halved_elements: usize,
     /// Of the largest blocks, on one multiprocessor. This sets a thread's registers.
     resident_blocks: u32,
 }
@@ -39,6 +41,7 @@ pub(super) const NARROW: Variant = Variant {
     strided_stages: [8, 10],
     contiguous_stages: [10, 13],
     most_short_bits: 10,
+    most_halved_elements: 0,
     resident_blocks: 4,
 };
 
@@ -52,6 +55,7 @@ pub(super) const MEDIUM: Variant = Variant {
     strided_stages: [8, 9],
     contiguous_stages: [8, 12],
     most_short_bits: 10,
+    most_halved_elements: 0,
     resident_blocks: 3,
 };
 
@@ -65,6 +69,7 @@ pub(super) const WIDE: Variant = Variant {
     strided_stages: [6, 6],
     contiguous_stages: [6, 8],
     most_short_bits: 9,
+    most_halved_elements: 1 << 16,
     resident_blocks: 5,
 };
 
