@@ -14,7 +14,7 @@ use rayon::prelude::*;
 /// What NVRTC 12.0 writes, and so what every 12.x driver reads.
 const PTX_VERSION: &str = ".version 8.0";
 /// How the ids of the units behind the `field` feature start.
-const FIELD_PREFIXES: &[&str] = &["ntt", "field", "poseidon2", "merkle", "stark"];
+const FIELD_PREFIXES: &[&str] = &["ntt", "field", "poseidon2", "merkle", "stark", "msm"];
 /// A packaged crate has to stay under 10 MB.
 const MOST_BYTES: u64 = 8 << 20;
 

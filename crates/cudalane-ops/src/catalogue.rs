@@ -66,6 +66,9 @@ pub enum Operation {
     /// [`Vectors`](crate::field::Vectors), in every field.
     #[cfg(feature = "field")]
     Vectors,
+    /// [`Msm`](crate::msm::Msm), on every curve.
+    #[cfg(feature = "field")]
+    Msm,
 }
 
 impl Operation {
@@ -107,6 +110,8 @@ impl Operation {
         Self::Negacyclic,
         #[cfg(feature = "field")]
         Self::Vectors,
+        #[cfg(feature = "field")]
+        Self::Msm,
     ];
 
     fn units(self) -> Vec<Unit> {
@@ -147,6 +152,8 @@ impl Operation {
             Self::Negacyclic => crate::ntt::rns_units().collect(),
             #[cfg(feature = "field")]
             Self::Vectors => crate::field::units().collect(),
+            #[cfg(feature = "field")]
+            Self::Msm => crate::msm::units().collect(),
         }
     }
 }

@@ -6,7 +6,7 @@
 //! | Feature, on by default | Builds |
 //! |---|---|
 //! | `float` | `Gemm`, `Attention`, `Conv`, and the operations between them, such as `Norm` and `Sample` |
-//! | `field` | `field`, `ntt`, `poseidon2` and `merkle` |
+//! | `field` | `field`, `ntt`, `poseidon2`, `merkle` and `msm` |
 
 #![warn(missing_debug_implementations)]
 #![cfg_attr(not(all(feature = "float", feature = "field")), allow(dead_code, unused_imports))]
@@ -33,6 +33,8 @@ mod gemm;
 mod jit;
 #[cfg(feature = "field")]
 pub mod merkle;
+#[cfg(feature = "field")]
+pub mod msm;
 #[cfg(feature = "field")]
 pub mod ntt;
 #[cfg(feature = "float")]

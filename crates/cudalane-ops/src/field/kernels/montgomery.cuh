@@ -10,12 +10,24 @@
 // survive between asm statements, so a long chain is cut into pieces that pass it in a register.
 template <int PAIRS>
 __device__ __forceinline__ void mad_chain(u32* sum, u32 x, const u32* w, u32& a, u32 b) {
-  constexpr int PIECE = PAIRS >= 4 ? 4 : PAIRS >= 2 ? 2 : 1;
+  constexpr int PIECE = PAIRS >= 6 ? 6 : PAIRS >= 4 ? 4 : PAIRS >= 2 ? 2 : 1;
   u32 carry = 0;
   u32& top = PAIRS > PIECE ? carry : sum[2 * PAIRS];
   // An input that the compiler knows to equal a word of the sum may be given that word's register.
   // So each statement copies its factors before it writes anything.
-  if constexpr (PIECE == 4) {
+  if constexpr (PIECE == 6) {
+    asm("{.reg .u32 x,w<6>; mov.u32 x,%15; mov.u32 w0,%16; mov.u32 w1,%17; mov.u32 w2,%18;"
+        "mov.u32 w3,%19; mov.u32 w4,%20; mov.u32 w5,%21; add.cc.u32 %0,%0,%14;"
+        "madc.lo.cc.u32 %2,x,w0,%2; madc.hi.cc.u32 %3,x,w0,%3; madc.lo.cc.u32 %4,x,w1,%4;"
+        "madc.hi.cc.u32 %5,x,w1,%5; madc.lo.cc.u32 %6,x,w2,%6; madc.hi.cc.u32 %7,x,w2,%7;"
+        "madc.lo.cc.u32 %8,x,w3,%8; madc.hi.cc.u32 %9,x,w3,%9; madc.lo.cc.u32 %10,x,w4,%10;"
+        "madc.hi.cc.u32 %11,x,w4,%11; madc.lo.cc.u32 %12,x,w5,%12; madc.hi.cc.u32 %13,x,w5,%13;"
+        "addc.u32 %1,%1,0;}"
+        : "+r"(a), "+r"(top), "+r"(sum[0]), "+r"(sum[1]), "+r"(sum[2]), "+r"(sum[3]), "+r"(sum[4]),
+          "+r"(sum[5]), "+r"(sum[6]), "+r"(sum[7]), "+r"(sum[8]), "+r"(sum[9]), "+r"(sum[10]),
+          "+r"(sum[11])
+        : "r"(b), "r"(x), "r"(w[0]), "r"(w[2]), "r"(w[4]), "r"(w[6]), "r"(w[8]), "r"(w[10]));
+  } else if constexpr (PIECE == 4) {
     asm("{.reg .u32 x,w<4>; mov.u32 x,%11; mov.u32 w0,%12; mov.u32 w1,%13; mov.u32 w2,%14;"
         "mov.u32 w3,%15; add.cc.u32 %0,%0,%10; madc.lo.cc.u32 %2,x,w0,%2; madc.hi.cc.u32 "
         "%3,x,w0,%3;"
