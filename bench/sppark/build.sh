@@ -1,5 +1,5 @@
 #!/bin/sh
-# Builds the peer into bin/, once for each field that sppark has. Needs nvcc, on PATH or under
+# Builds the peer into bin/, once for each field and curve. Needs nvcc, on PATH or under
 # CUDA_HOME. usage: build.sh [ARCHITECTURE], by default that of this machine's GPU.
 set -eu
 cd "$(dirname "$0")"
@@ -15,6 +15,15 @@ for pair in bn254:BN254 bls12-381:BLS12_381 goldilocks:GOLDILOCKS babybear:BABY_
     "$nvcc" -O2 -std=c++17 -arch="${1:-native}" -w -Xlinker -s -L"$(dirname "$nvcc")/../lib" \
         -DFEATURE_"${pair#*:}" -DBABY_BEAR_CANONICAL -Isources/sppark -Isources/blst \
         peer.cu sources/sppark/util/all_gpus.cpp -o "bin/${pair%:*}" &
+    builds="$builds $!"
+done
+# blst's assembly for this processor. On x86-64, it is the faster kind, which needs ADX.
+if [ "$(uname -m)" = x86_64 ]; then suffix=x86_64.s adx=-D__ADX__; else suffix=armv8.S adx=; fi
+cc -r -nostdlib -x assembler-with-cpp sources/blst/*-"$suffix" -o bin/blst.o
+for pair in bn254:BN254 bls12-381:BLS12_381; do
+    "$nvcc" -O2 -std=c++17 -arch="${1:-native}" -w -Xlinker -s -L"$(dirname "$nvcc")/../lib" \
+        -DFEATURE_"${pair#*:}" ${adx:+"$adx"} -Isources/sppark -Isources/blst \
+        msm.cu sources/sppark/util/all_gpus.cpp bin/blst.o -o "bin/msm-${pair%:*}" &
     builds="$builds $!"
 done
 for build in $builds; do

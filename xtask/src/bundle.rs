@@ -47,18 +47,23 @@ fn strip(from: &Path, to: &Path) -> Result<()> {
     run(Command::new("strip").arg("--strip-unneeded").arg(from).arg("-o").arg(to)).map(drop)
 }
 
-/// Plonky3 chooses its vector instructions when it is compiled, so its benchmark is built apart.
-fn build_plonky3_benchmark(to: &Path) -> Result<()> {
+/// Plonky3 and arkworks choose their instructions when they are compiled, so their benchmarks are
+/// built apart.
+fn build_prover_benchmarks(peers: &Path) -> Result<()> {
     let architecture = std::env::consts::ARCH;
     let widest = if architecture == "x86_64" { "x86-64-v4" } else { "generic" };
     let processor = std::env::var("CUDALANE_BUNDLE_CPU").unwrap_or(widest.into());
     let mut cargo = cargo();
     cargo.args(["build", "--release", "--package=cudalane-plonky3", "--bench=prove"]);
+    cargo.args(["--package=cudalane-arkworks", "--bench=beside"]);
     // With a target named, build scripts are compiled without the flags, and so can run here.
     cargo.arg(format!("--target={architecture}-unknown-linux-gnu"));
     let files = files_made_by(cargo.env("RUSTFLAGS", format!("-Ctarget-cpu={processor}")))?;
-    let (.., path) = files.iter().find(|(kind, ..)| kind == "bench").context("no benchmark")?;
-    strip(path, to)
+    for (benchmark, to) in [("prove", "plonky3"), ("beside", "arkworks")] {
+        let found = files.iter().find(|(kind, name, _)| kind == "bench" && name == benchmark);
+        strip(&found.context("no benchmark")?.2, &peers.join(to))?;
+    }
+    Ok(())
 }
 
 /// Links a C test with its library, but not yet with the CUDA half, which needs nvcc.
@@ -105,7 +110,7 @@ pub fn write() -> Result<()> {
         "build",
         "--release",
         "--exclude=xtask",
-        "--exclude=ntt-interop",
+        "--exclude=cudalane-arkworks",
         "--exclude=cudalane-plonky3",
         "--exclude=cudalane-python",
         "--bins",
@@ -126,7 +131,7 @@ pub fn write() -> Result<()> {
             _ => {}
         }
     }
-    build_plonky3_benchmark(&stage.join("peers/plonky3"))?;
+    build_prover_benchmarks(&stage.join("peers"))?;
 
     // The wheel travels unpacked, so that its kernels compress with the other copies of them.
     let install = ["-m", "pip", "install", "--quiet", "--no-deps", "./python", "--target"];
@@ -137,7 +142,10 @@ pub fn write() -> Result<()> {
     for (sources, folder) in [
         ("bench/torch", "peers"),
         ("python/tests", "python"),
-        ("bench/sppark/build.sh bench/sppark/peer.cu bench/sppark/sources", "peers/sppark"),
+        (
+            "bench/sppark/build.sh bench/sppark/peer.cu bench/sppark/msm.cu bench/sppark/sources",
+            "peers/sppark",
+        ),
         ("bench/sp1/build.sh bench/sp1/peer.cu bench/sp1/sources", "peers/sp1"),
         ("compat/tests/caller.h compat/tests/caller_gpu.cu", "compat"),
         (

@@ -89,6 +89,12 @@ impl Job {
         load().context(name)
     }
 
+    /// A file's elements on the host, for work that uploads them in pieces.
+    pub fn read<T: Element>(&self, input: Input) -> Result<Vec<T>> {
+        let elements = input.read()?;
+        ensure_headroom().map(|()| elements)
+    }
+
     /// A zeroed result of this shape.
     pub fn result<T: Pod>(&self, shape: &[usize]) -> Result<Buffer<T>> {
         let allocate = || {

@@ -7,6 +7,7 @@ mod field;
 mod gemm;
 mod harness;
 mod merkle;
+mod msm;
 mod nccl;
 mod ntt;
 mod peers;
@@ -50,6 +51,7 @@ const SUITES: &[Suite] = &[
     Suite { name: "ntt", run: ntt::run, default: true },
     Suite { name: "ntt-shapes", run: ntt::run_shapes, default: false },
     Suite { name: "merkle", run: merkle::run, default: true },
+    Suite { name: "msm", run: msm::run, default: true },
     Suite { name: "rns", run: rns::run, default: true },
     Suite { name: "field", run: field::run, default: true },
     Suite { name: "conv", run: conv::run, default: true },

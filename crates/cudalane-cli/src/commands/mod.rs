@@ -6,6 +6,7 @@ mod conv;
 mod gemm;
 mod info;
 mod merkle;
+mod msm;
 mod ntt;
 mod precompile;
 
@@ -29,6 +30,8 @@ pub enum Command {
     Lde(ntt::LdeOptions),
     /// Commit to matrices with a Poseidon2 Merkle tree, and write its root or its cap
     Merkle(merkle::Options),
+    /// Multi-scalar multiplication on G1 of BN254 or BLS12-381: the sum of scalars times bases
+    Msm(msm::Options),
     /// Convolve images with filters, then apply a batch norm and ReLU
     Conv(conv::Options),
     /// Check each kernel's result, then time it beside its peer
@@ -57,6 +60,7 @@ impl Command {
             Self::Ntt(options) => options.run(device),
             Self::Lde(options) => options.run(device),
             Self::Merkle(options) => options.run(device),
+            Self::Msm(options) => options.run(device),
             Self::Conv(options) => options.run(device),
             Self::Bench(options) => options.run(device),
             Self::TimePlans(options) => options.run(device),

@@ -6,6 +6,7 @@ mod files;
 mod gemm;
 mod general;
 mod merkle;
+mod msm;
 mod ntt;
 mod support;
 
@@ -17,6 +18,7 @@ fn main() -> std::process::ExitCode {
     general::add(&mut suite);
     files::add(&mut suite);
     merkle::add(&mut suite);
+    msm::add(&mut suite);
     ntt::add(&mut suite);
     suite.run()
 }

@@ -1,5 +1,7 @@
 //! `Dft`, `Mmcs` and the permutations under them, against Plonky3's own.
 
+mod raw;
+
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::process::ExitCode;
 
@@ -34,6 +36,7 @@ fn main() -> ExitCode {
     suite.on_gpu("large_matrices_match", &[], large_matrices);
     suite.on_devices("a_device_that_fails_gives_way_to_the_cpu", failures);
     suite.test("misuse_is_named", &[], misuse);
+    raw::add(&mut suite);
     suite.run()
 }
 

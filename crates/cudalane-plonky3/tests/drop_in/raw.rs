@@ -1,11 +1,6 @@
-//! Every size, order, coset and direction against arkworks and Plonky3, on their data as it lies.
+//! Every size, order, coset and direction of `cudalane_ops::ntt`, and its vector operations, on
+//! Plonky3's data as it lies.
 
-#![allow(unexpected_cfgs, reason = "`MontConfig` tests for a feature of its caller")]
-
-use std::process::ExitCode;
-
-use ark_ff::{BigInt, Fp256, MontBackend, MontConfig, PrimeField};
-use ark_poly::{EvaluationDomain, Radix2EvaluationDomain};
 use cudalane::{Device, DeviceKind, Stream};
 use cudalane_ops::field::{FiniteField, Form, Quartic, Vectors};
 use cudalane_ops::ntt::{Basis, Batch, Element, Field, Lde, Ntt, Order};
@@ -18,41 +13,20 @@ use p3_koala_bear::KoalaBear;
 use p3_matrix::dense::RowMajorMatrix;
 use testkit::{Context, Outcome, Rng, Suite, ensure};
 
-#[derive(MontConfig)]
-#[modulus = "28948022309329048855892746252171976963363056481941560715954676764349967630337"]
-#[generator = "5"]
-struct PallasConfig;
-type Pallas = Fp256<MontBackend<PallasConfig, 4>>;
-
-fn main() -> ExitCode {
-    let mut suite = Suite::new();
-    suite.on_devices("arkworks::bn254", |device| {
-        arkworks::<ark_bn254::Fr>(device, Field::bn254(), 21)
+pub fn add(suite: &mut Suite) {
+    suite.on_devices("raw::baby_bear", |device| {
+        transforms::<BabyBear, _>(device, Field::baby_bear(), 22)
     });
-    suite.on_devices("arkworks::bls12_381", |device| {
-        arkworks::<ark_bls12_381::Fr>(device, Field::bls12_381(), 19)
+    suite.on_devices("raw::koala_bear", |device| {
+        transforms::<KoalaBear, _>(device, Field::koala_bear(), 20)
     });
-    suite.on_devices("arkworks::pallas", |device| {
-        arkworks::<Pallas>(device, Field::new(Pallas::MODULUS.0, [5, 0, 0, 0])?, 18)
+    suite.on_devices("raw::goldilocks", |device| {
+        transforms::<Goldilocks, _>(device, Field::goldilocks(), 21)
     });
-    suite.on_devices("plonky3::baby_bear", |device| {
-        plonky3::<BabyBear, _>(device, Field::baby_bear(), 22)
-    });
-    suite.on_devices("plonky3::koala_bear", |device| {
-        plonky3::<KoalaBear, _>(device, Field::koala_bear(), 20)
-    });
-    suite.on_devices("plonky3::goldilocks", |device| {
-        plonky3::<Goldilocks, _>(device, Field::goldilocks(), 21)
-    });
-    suite.on_devices("arkworks::vectors", |device| {
-        let x = std::iter::successors(Some(ark_bn254::Fr::from(3u64)), |x| Some(x * x + x));
-        vectors(device, Field::bn254(), &x.take(100).collect::<Vec<_>>())
-    });
-    suite.on_devices("plonky3::quartic_vectors", |device| {
+    suite.on_devices("raw::quartic_vectors", |device| {
         vectors(device, Quartic::baby_bear(), &quartics::<BabyBear>())?;
         vectors(device, Quartic::koala_bear(), &quartics::<KoalaBear>())
     });
-    suite.run()
 }
 
 /// The lengths to try: up to 2^`most_bits` on a GPU, and a sixteenth of that on the CPU.
@@ -98,27 +72,7 @@ fn check<E: Element>(
     Ok(())
 }
 
-fn arkworks<F: PrimeField<BigInt = BigInt<4>>>(
-    device: &Device,
-    field: Field<[u64; 4]>,
-    most_bits: u32,
-) -> Outcome {
-    let stream = device.stream()?;
-    for len in lengths(device, most_bits) {
-        let next = |x: &F| Some(x.square() + F::ONE);
-        let x: Vec<F> =
-            std::iter::successors(Some(-F::from(3 + len as u64)), next).take(len).collect();
-        for shift in [F::ONE, x[len / 2]] {
-            let y =
-                Radix2EvaluationDomain::new_coset(len, shift).context("no such domain")?.fft(&x);
-            let plan = Ntt::new(&stream, &field, len)?.with_shift(shift.into_bigint().0)?;
-            check(&stream, &plan, raw(&x), raw(&y))?;
-        }
-    }
-    Ok(())
-}
-
-fn plonky3<F, E>(device: &Device, field: Field<E>, most_bits: u32) -> Outcome
+fn transforms<F, E>(device: &Device, field: Field<E>, most_bits: u32) -> Outcome
 where
     F: TwoAdicField + PrimeField64,
     E: Element + TryFrom<u64, Error: std::error::Error + Send + Sync + 'static>,
