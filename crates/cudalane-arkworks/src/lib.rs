@@ -16,3 +16,7 @@ pub use msm::{Bases, check, msm, msm_bigint};
 fn invalid(operation: &'static str, message: impl Into<String>) -> Error {
     Error::new(ErrorKind::InvalidInput, operation, message)
 }
+
+#[cfg(doctest)]
+#[doc = include_str!("../../../docs/arkworks.md")]
+mod manual {}

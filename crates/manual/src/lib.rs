@@ -20,6 +20,7 @@ pages! {
     operations: "docs/operations.md",
     field: "docs/field.md",
     ntt: "docs/ntt.md",
+    msm: "docs/msm.md",
     poseidon2: "docs/poseidon2.md",
 }
 
