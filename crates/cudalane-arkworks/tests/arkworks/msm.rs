@@ -59,13 +59,12 @@ where
     Affine<P>: cudalane_arkworks::Curve<ScalarField = P::ScalarField, Group = Projective<P>>,
     P::ScalarField: PrimeField<BigInt = BigInt<4>>,
 {
-    let (stream, one) = (device.stream()?, P::ScalarField::ONE);
+    let (stream, zero, one) = (device.stream()?, P::ScalarField::ZERO, P::ScalarField::ONE);
     for &len in lengths {
         let (distinct, random) = (points::<P>(len), uniform::<P::ScalarField>(len));
         let awkward =
             |i: usize| [distinct[0], -distinct[0], Affine::zero(), distinct[0], distinct[i]][i % 5];
-        let witness =
-            |i: usize| [one - one, one, one, -one, (i as u64).into(), one, random[i]][i % 7];
+        let witness = |i: usize| [zero, one, one, -one, (i as u64).into(), one, random[i]][i % 7];
         let awkward = Vec::from_iter((0..len).map(awkward));
         let equal = Vec::from_iter((0..len).map(|_| random[0]));
         let opposite = Vec::from_iter(
@@ -76,7 +75,7 @@ where
             ("a witness", &awkward, &Vec::from_iter((0..len).map(witness))),
             ("equal scalars", &awkward, &equal),
             ("opposite points", &opposite, &equal),
-            ("zeros", &distinct, &vec![one - one; len]),
+            ("zeros", &distinct, &vec![zero; len]),
         ] {
             let (expected, case) = (reference(bases, scalars), format!("{len}, {name}"));
             ensure!(cudalane_arkworks::msm(&stream, bases, scalars)? == expected, "{case}");
@@ -95,7 +94,7 @@ where
         let mut integers = Vec::from_iter(random.iter().map(|x| x.into_bigint()));
         let mut scalars = random;
         if let Some(last) = len.checked_sub(1) {
-            (integers[last], scalars[last]) = (P::ScalarField::MODULUS, one - one);
+            (integers[last], scalars[last]) = (P::ScalarField::MODULUS, zero);
             (integers[0], scalars[0]) = (BigInt([u64::MAX; 4]), (one + one).pow([256]) - one);
         }
         ensure!(
