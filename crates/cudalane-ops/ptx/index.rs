@@ -290,4 +290,13 @@
     #[cfg(feature = "field")] ("field-vectors-Montgomery256", include_bytes!("field-vectors-Montgomery256.ptx.gz")),
     #[cfg(feature = "field")] ("field-vectors-BabyBear4", include_bytes!("field-vectors-BabyBear4.ptx.gz")),
     #[cfg(feature = "field")] ("field-vectors-KoalaBear4", include_bytes!("field-vectors-KoalaBear4.ptx.gz")),
+    #[cfg(feature = "field")] ("msm-sum-Bn254-Fp-4", include_bytes!("msm-sum-Bn254-Fp-4.ptx.gz")),
+    #[cfg(feature = "field")] ("msm-points-Bn254-Fp", include_bytes!("msm-points-Bn254-Fp.ptx.gz")),
+    #[cfg(feature = "field")] ("msm-sum-Bn254-Fp2-2", include_bytes!("msm-sum-Bn254-Fp2-2.ptx.gz")),
+    #[cfg(feature = "field")] ("msm-points-Bn254-Fp2", include_bytes!("msm-points-Bn254-Fp2.ptx.gz")),
+    #[cfg(feature = "field")] ("msm-sum-Bls12_381-Fp-3", include_bytes!("msm-sum-Bls12_381-Fp-3.ptx.gz")),
+    #[cfg(feature = "field")] ("msm-points-Bls12_381-Fp", include_bytes!("msm-points-Bls12_381-Fp.ptx.gz")),
+    #[cfg(feature = "field")] ("msm-sum-Bls12_381-Fp2-2", include_bytes!("msm-sum-Bls12_381-Fp2-2.ptx.gz")),
+    #[cfg(feature = "field")] ("msm-points-Bls12_381-Fp2", include_bytes!("msm-points-Bls12_381-Fp2.ptx.gz")),
+    #[cfg(feature = "field")] ("msm-sort", include_bytes!("msm-sort.ptx.gz")),
 ]

@@ -9,7 +9,7 @@ use cudalane::{Device, DeviceKind, ErrorKind::InvalidInput, PoolOptions, Profile
 use cudalane_arkworks::{Bases, Check};
 use cudalane_ops::field::Form;
 use cudalane_ops::msm::{Bls12381G1, Bls12381G2, Bn254G1, Bn254G2, Curve, Msm};
-use testkit::{Context, Outcome, Suite, assert_error, ensure};
+use testkit::{Context, Outcome, Suite, assert_error, ensure, sim};
 
 use crate::raw;
 
@@ -34,6 +34,7 @@ pub fn add(suite: &mut Suite) {
     suite.on_devices("msm::a_capture_replays_with_new_scalars", capture);
     suite.on_gpu("msm::a_full_pool_gives_smaller_pieces", &[], full_pool);
     suite.on_devices("msm::misuse_is_named", misuse);
+    suite.on_sim("msm::a_call_never_waits", &[], never_waits);
     suite.test("msm::a_dry_run_keeps_to_its_limits", &[], dry_run);
 }
 
@@ -272,6 +273,25 @@ fn misuse(device: &Device) -> Outcome {
     let result = msm.with_scratch_limit(0).check_from_host(&stream, &many, Check::OnCurve);
     assert_error(result, InvalidInput, &["index 2500", "not below the prime"]);
     Ok(())
+}
+
+/// The simulated driver also finds any race between the two streams.
+fn never_waits() -> Outcome {
+    let (device, msm) = (Device::cuda(0)?, Msm::new(Bn254G1));
+    let (first, second) = (device.stream()?, device.stream()?);
+    let (mut bases, scalars, mut sums) =
+        (first.zeros(1 << 15)?, first.zeros(2 << 15)?, first.zeros(2)?);
+    let waits =
+        || ["cuStreamSynchronize", "cuEventSynchronize", "cuCtxSynchronize"].map(sim::calls);
+    let before = waits();
+    msm.multiples(&second, Bn254G1::GENERATOR, scalars.slice(..1 << 15)?, &mut bases)?;
+    msm.run(&first, &bases, &scalars, &mut sums)?;
+    let prepared = msm.prepare(&first, &bases, usize::MAX)?;
+    msm.with_scratch_limit(4 << 20).run_prepared(&second, &prepared, &scalars, &mut sums)?;
+    ensure!(waits() == before);
+    // The built-in kernels stay loaded.
+    sim::expect_leaks();
+    Ok(device.synchronize()?)
 }
 
 fn dry_run() -> Outcome {

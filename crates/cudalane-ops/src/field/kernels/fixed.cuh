@@ -209,8 +209,8 @@ struct Fp2 {
   __device__ Fp2 complement() const { return {re.complement(), im.complement()}; }
   __device__ Fp2 operator-() const { return {-re, -im}; }
 
-  __device__ friend Fp2 operator*(const Fp2& a, const Fp2& b) {
-    return {called_dot(a.re, b.re, a.im.complement(), b.im), called_dot(a.re, b.im, a.im, b.re)};
+  __device__ __noinline__ friend Fp2 operator*(const Fp2 a, const Fp2 b) {
+    return {Base::dot(a.re, b.re, a.im.complement(), b.im), Base::dot(a.re, b.im, a.im, b.re)};
   }
   __device__ Fp2 squared() const { return {(re + im) * (re - im), (re + re) * im}; }
 
@@ -226,11 +226,5 @@ struct Fp2 {
   __device__ Fp2 inverse() const {
     const Base scale = (re * re + im * im).inverse();
     return {re * scale, -im * scale};
-  }
-
- private:
-  __device__ __noinline__ static Base called_dot(const Base a, const Base b, const Base c,
-                                                 const Base d) {
-    return Base::dot(a, b, c, d);
   }
 };
