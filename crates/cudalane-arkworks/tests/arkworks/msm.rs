@@ -34,7 +34,7 @@ pub fn add(suite: &mut Suite) {
     suite.on_devices("msm::a_capture_replays_with_new_scalars", capture);
     suite.on_gpu("msm::a_full_pool_gives_smaller_pieces", &[], full_pool);
     suite.on_devices("msm::misuse_is_named", misuse);
-    suite.on_sim("msm::a_call_never_waits", &[], never_waits);
+    suite.on_sim("msm::a_call_never_waits", &[], &[], never_waits);
     suite.test("msm::a_dry_run_keeps_to_its_limits", &[], dry_run);
 }
 
