@@ -23,6 +23,7 @@ pages! {
     training: "docs/training.md",
     field: "docs/field.md",
     ntt: "docs/ntt.md",
+    msm: "docs/msm.md",
     poseidon2: "docs/poseidon2.md",
 }
 
