@@ -22,6 +22,9 @@ bool caller_has_gpu(void);
 // The current device, as the CUDA runtime sees it.
 int caller_device(void);
 void caller_set_device(int device);
+// Of GPU 0: 10 * major + minor, and its count of multiprocessors.
+int caller_capability(void);
+int caller_multiprocessors(void);
 
 // The kernel `mix(from, to, n, delay)` sets to = 3 * to + from, `delay` microseconds late.
 void* caller_mix_stub(void);
@@ -32,6 +35,14 @@ void* caller_malloc(size_t bytes);
 void* caller_pinned(size_t bytes);
 // Copies on `stream`, and waits for it.
 void caller_copy(void* to, const void* from, size_t bytes, void* stream);
+
+void* caller_pool(void);
+void* caller_default_pool(void);
+// What a pool holds from the device, in use or not.
+uint64_t caller_pool_reserved(void* pool);
+size_t caller_free_memory(void);
+// cudaDeviceReset.
+void caller_reset(void);
 
 #ifdef __cplusplus
 }

@@ -30,6 +30,9 @@ int caller_device(void) {
   return device;
 }
 
+int caller_capability(void) { return 80; }
+int caller_multiprocessors(void) { return 4; }
+
 const char* cudaGetErrorString(int error) {
   return error == 0 ? "success" : error == 2 ? "no memory" : error == 600 ? "busy" : "other";
 }
@@ -78,3 +81,33 @@ void caller_copy(void* to, const void* from, size_t bytes, void* stream) {
   DRIVER(cuMemcpyAsync, to, from, bytes, stream);
   DRIVER(cuStreamSynchronize, stream);
 }
+
+void* caller_pool(void) {
+  // Pinned memory, on a device.
+  int properties[22] = {1, 0, 1, caller_device()};
+  void* pool;
+  DRIVER(cuMemPoolCreate, &pool, properties);
+  return pool;
+}
+
+void* caller_default_pool(void) {
+  void* pool;
+  DRIVER(cuDeviceGetDefaultMemPool, &pool, caller_device());
+  return pool;
+}
+
+uint64_t caller_pool_reserved(void* pool) {
+  enum { RESERVED_MEM_CURRENT = 5 };
+  uint64_t bytes;
+  DRIVER(cuMemPoolGetAttribute, pool, RESERVED_MEM_CURRENT, &bytes);
+  return bytes;
+}
+
+size_t caller_free_memory(void) {
+  size_t free, total;
+  caller_device();
+  DRIVER(cuMemGetInfo, &free, &total);
+  return free;
+}
+
+void caller_reset(void) { DRIVER(cuDevicePrimaryCtxReset, caller_device()); }

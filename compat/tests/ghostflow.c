@@ -98,12 +98,17 @@ static void convolution(void) {
 
 int main(void) {
   for (int i = 0; i < LEN; ++i) values[i] = 0.9f * sinf(i * 0.37f + i % 11);
-  caller_set_device(caller_has_gpu() ? 0 : 1);
-  stream = caller_stream();
-  data = caller_malloc(BYTES);
-  output = caller_malloc(BYTES);
-  caller_copy(data, values, BYTES, stream);
-  sgemm();
-  attention();
-  convolution();
+  const int device = caller_has_gpu() ? 0 : 1;
+  // The second round follows a reset.
+  for (int round = 0; round < 2; ++round) {
+    caller_set_device(device);
+    stream = caller_stream();
+    data = caller_malloc(BYTES);
+    output = caller_malloc(BYTES);
+    caller_copy(data, values, BYTES, stream);
+    sgemm();
+    attention();
+    convolution();
+    caller_reset();
+  }
 }

@@ -10,6 +10,8 @@
 enum { N = 4, BYTES = 4 * N };
 
 const char* cudaGetErrorString(int error);
+// In sp1_dft.c.
+void checks_the_transforms(cudaStream_t stream, bool at_length);
 
 static void hold(void* released) {
   while (!atomic_load((atomic_bool*)released)) {
@@ -21,6 +23,74 @@ static void launch_at_exit(void) {
   void* arguments[] = {&zero, &zero, &zero, &zero};
   dim3 one = {1, 1, 1};
   OK(cuda_launch_kernel(caller_mix_stub(), one, one, arguments, 0, DEFAULT_STREAM));
+}
+
+static void uses_plain_memory(void) {
+  size_t free, total;
+  OK(cuda_mem_get_info(&free, &total));
+  CHECK(0 < free && free <= total);
+  char name[256], start[] = "xxxxx";
+  OK(cuda_get_device_name(name, sizeof name));
+  OK(cuda_get_device_name(start, 4));
+  OK(cuda_get_device_name(NULL, 0));
+  CHECK(strlen(name) > 3 && memcmp(start, name, 3) == 0 && start[3] == 0 && start[4] == 'x');
+
+  static _Alignas(4096) char registered[4096] = "abc";
+  char *device, *pinned;
+  IS(cuda_malloc((void**)&device, total + 1), CUDA_OUT_OF_MEMORY);
+  OK(cuda_malloc((void**)&device, 4));
+  OK(cuda_malloc_host((void**)&pinned, 4));
+  OK(cuda_host_register(registered, sizeof registered));
+  CHECK(cuda_host_register(registered, sizeof registered).message != CUDA_SUCCESS_CSL.message);
+  OK(cuda_mem_copy_host_to_device(device, registered, 4));
+  OK(cuda_mem_copy_device_to_host(pinned, device, 4));
+  CHECK(strcmp(pinned, "abc") == 0);
+  OK(cuda_host_unregister(registered));
+  OK(cuda_free_host(pinned));
+  OK(cuda_free(device));
+  OK(cuda_malloc((void**)&device, 0));
+  OK(cuda_malloc_host((void**)&pinned, 0));
+  CHECK(device == NULL && pinned == NULL);
+  OK(cuda_free(NULL));
+  OK(cuda_free_host(NULL));
+}
+
+static void shares_cudas_pool(int device, cudaStream_t stream) {
+  enum { LARGE = 64 << 20 };
+  cudaMemPool_t pool, current;
+  OK(cuda_device_get_default_mem_pool(&pool, device));
+  OK(cuda_device_get_mem_pool(&current, device));
+  CHECK(pool == caller_default_pool() && current == pool);
+  CHECK(strstr(cuda_device_get_mem_pool(&current, -1).message, "no GPU -1"));
+  for (int keeps = 1; keeps >= 0; --keeps) {
+    void* memory;
+    OK(cuda_mem_pool_set_release_threshold(pool, keeps ? UINT64_MAX : 0));
+    OK(cuda_malloc_async(&memory, LARGE, stream));
+    OK(cuda_free_async(memory, stream));
+    OK(cuda_stream_synchronize(stream));
+    CHECK((caller_pool_reserved(pool) >= LARGE) == keeps);
+  }
+}
+
+static void survives_resets(void) {
+  for (int round = 0; round < 3; ++round) {
+    caller_reset();
+    // In one round, the caller's own code is the first to use the GPU again.
+    if (round == 1) caller_stream();
+    cudaStream_t stream;
+    uint32_t *data, found, delay = 0;
+    uint64_t one = 1;
+    OK(cuda_malloc_async((void**)&data, 4, DEFAULT_STREAM));
+    OK(cuda_mem_set(data, 1, 4));
+    OK(cuda_stream_create(&stream));
+    void* arguments[] = {&data, &data, &one, &delay};
+    dim3 single = {1, 1, 1};
+    OK(cuda_launch_kernel(caller_mix_stub(), single, single, arguments, 0, stream));
+    caller_copy(&found, data, 4, stream);
+    CHECK(found == 0x04040404);
+    OK(cuda_free_async(data, stream));
+    checks_the_transforms(stream, false);
+  }
 }
 
 int main(void) {
@@ -97,9 +167,13 @@ int main(void) {
   OK(cuda_free_async(c, second));
   OK(cuda_device_synchronize());
   OK(cuda_stream_query(second));
+  uses_plain_memory();
+  shares_cudas_pool(device, first);
+  checks_the_transforms(first, true);
   OK(cuda_event_destroy(start));
   OK(cuda_event_destroy(end));
   OK(cuda_stream_destroy(first));
   OK(cuda_stream_destroy(second));
+  survives_resets();
   if (!caller_has_gpu()) atexit(launch_at_exit);
 }

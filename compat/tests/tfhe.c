@@ -8,6 +8,9 @@
 
 enum { N = 4, BYTES = 4 * N };
 
+// In tfhe_cxx.cpp.
+void uses_the_cxx_functions(void* stream, uint32_t gpu_index);
+
 // Runs `test` in a child, before this process has started the driver, and returns what it printed.
 static const char* in_child(void (*test)(void), int expected_signal) {
   static char printed[4096];
@@ -45,6 +48,24 @@ static void uploads_to_the_host(void) {
   cuda_memcpy_async_to_gpu(host[0], host[1], 8, NULL, 0);
 }
 
+// What the pool held must come back too.
+static void survives_resets(void) {
+  enum { LARGE = 64 << 20 };
+  size_t before = 0;
+  for (int round = 0; round < 4; ++round) {
+    caller_reset();
+    void* stream = cuda_create_stream_ffi(0);
+    if (round == 0) before = caller_free_memory();
+    CHECK(caller_free_memory() + LARGE > before);
+    char *data = cuda_malloc_async(LARGE, stream, 0), found = 0;
+    cuda_memset_async(data, 1 + round, 1, stream, 0);
+    cuda_memcpy_async_to_cpu(&found, data, 1, stream, 0);
+    cuda_drop_async(data, stream, 0);
+    cuda_synchronize_stream(stream, 0);
+    CHECK(found == 1 + round);
+  }
+}
+
 int main(void) {
   in_child(sizes_a_job_without_a_driver, 0);
   CHECK(strstr(in_child(uses_a_gpu_that_is_not_there, SIGABRT), "no GPU 99"));
@@ -55,6 +76,7 @@ int main(void) {
   CHECK(cuda_setup_multi_gpu(0) == (int)last + 1 && cuda_setup_multi_gpu(0) == (int)last + 1);
   CHECK(cuda_check_valid_malloc(BYTES, 0) &&
         !cuda_check_valid_malloc(cuda_device_total_memory(0) + 1, 0));
+  CHECK(cuda_get_number_of_sms() == caller_multiprocessors());
   uint32_t* far = cuda_malloc(BYTES, 0);
   void* stream = cuda_create_stream(last);
   CHECK(caller_device() == (int)last);
@@ -83,7 +105,10 @@ int main(void) {
   cuda_drop(a, last);
   cuda_drop_with_size_tracking_async(b, stream, last, &tracker, true);
   CHECK(tracker == BYTES);
+  uses_the_cxx_functions(stream, last);
   cuda_destroy_stream(stream, last);
   cuda_drop(far, 0);
   CHECK(caller_device() == 0);
+  cuda_synchronize_device(last);
+  survives_resets();
 }

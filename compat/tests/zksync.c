@@ -1,4 +1,5 @@
 #include <inttypes.h>
+#include <stdatomic.h>
 #include <string.h>
 
 #include "caller.h"
@@ -7,6 +8,9 @@
 #define OK(call) CHECK((call) == bc_success)
 
 enum { N = 8, BYTES = 32 * N, DEVICE = 0, KINDS = 3 };
+
+// In zksync_parts.c.
+void checks_the_parts(void);
 
 static void count(void* counter) { ++*(int*)counter; }
 
@@ -79,6 +83,78 @@ static void transforms(bc_mem_pool pool, bc_stream stream, bc_event event) {
   CHECK(ntt_execute_async(ntt) == bc_error_invalid_value);
 }
 
+static void hold(void* released) {
+  while (!atomic_load((atomic_bool*)released)) {
+  }
+}
+
+static void asks_and_times(bc_stream stream) {
+  bc_event start, end;
+  OK(bc_event_create(&start, false, false));
+  OK(bc_event_create(&end, false, false));
+  uint32_t* data = caller_malloc(4);
+  atomic_bool released = false;
+  float ms = 0;
+  OK(bc_event_record(start, stream));
+  caller_mix(data, data, 1, stream.handle);
+  OK(bc_launch_host_fn(stream, hold, &released));
+  OK(bc_event_record(end, stream));
+  CHECK(bc_stream_query(stream) == bc_error_not_ready && bc_event_query(end) == bc_error_not_ready);
+  atomic_store(&released, true);
+  OK(bc_stream_synchronize(stream));
+  OK(bc_stream_query(stream));
+  OK(bc_event_query(end));
+  OK(bc_event_elapsed_time(&ms, start, end));
+  CHECK(ms > 1);
+  OK(bc_event_destroy(start));
+  OK(bc_event_destroy(end));
+}
+
+static void uses_plain_memory(bc_stream stream) {
+  static _Alignas(4096) char registered[4096] = "abcd";
+  char *device, *pinned;
+  CHECK(bc_malloc((void**)&device, 1ull << 50) == bc_error_memory_allocation);
+  OK(bc_malloc((void**)&device, 5));
+  OK(bc_malloc_host((void**)&pinned, 5));
+  OK(bc_host_register(registered, sizeof registered));
+  OK(bc_memcpy(device, registered, 5));
+  OK(bc_memset(device, 0x100 + 'x', 2));
+  OK(bc_memset_async(device + 1, 'y', 2, stream));
+  OK(bc_stream_synchronize(stream));
+  OK(bc_memcpy(pinned, device, 5));
+  CHECK(strcmp(pinned, "xyyd") == 0);
+  OK(bc_host_unregister(registered));
+  CHECK(bc_memcpy(NULL, pinned, 1) == bc_error_invalid_value);
+  OK(bc_free_host(pinned));
+  OK(bc_free(device));
+  OK(bc_free(NULL));
+}
+
+// As bellman-cuda's own tests do. Each round has a pool of another maker, or leaves out the set-up.
+static void survives_resets(void) {
+  for (int round = 0; round < 4; ++round) {
+    caller_reset();
+    bc_mem_pool pool;
+    bc_stream stream;
+    bc_event event;
+    void* memory;
+    if (round % 2) {
+      pool.handle = caller_pool();
+    } else {
+      OK(bc_mem_pool_create(&pool, 0));
+    }
+    if (round < 2) OK(ntt_set_up());
+    OK(bc_stream_create(&stream, true));
+    OK(bc_event_create(&event, true, true));
+    OK(bc_malloc_from_pool_async(&memory, 64 << 20, pool, stream));
+    CHECK(caller_pool_reserved(pool.handle) >= 64 << 20);
+    OK(bc_free_async(memory, stream));
+    transforms(pool, stream, event);
+    OK(bc_mem_pool_destroy(pool));
+    if (round == 1) OK(ntt_tear_down());
+  }
+}
+
 int main(void) {
   int devices, current, calls = 0;
   OK(bc_get_device_count(&devices));
@@ -121,10 +197,14 @@ int main(void) {
   OK(bc_stream_synchronize(second));
   CHECK(found[0] == 10 && found[1] == 14 && calls == 1);
 
+  asks_and_times(first);
+  uses_plain_memory(first);
   transforms(pool, first, event);
   OK(bc_event_destroy(event));
   OK(bc_stream_destroy(first));
   OK(bc_stream_destroy(second));
   OK(bc_mem_pool_destroy(pool));
   CHECK(bc_mem_pool_destroy(pool) == bc_error_invalid_value);
+  checks_the_parts();
+  survives_resets();
 }

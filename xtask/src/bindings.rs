@@ -31,7 +31,8 @@ const DRIVER: &str = "Init DriverGetVersion GetErrorName GetErrorString DeviceGe
     MemAddressReserve MemAddressFree MemCreate MemRelease MemMap MemUnmap MemSetAccess
     MemGetAllocationGranularity Memcpy2DAsync TensorMapEncodeTiled TensorMapEncodeIm2col
     ThreadExchangeStreamCaptureMode StreamGetCaptureInfo UserObjectCreate GraphRetainUserObject
-    GraphInstantiateWithFlags GraphLaunch GraphDestroy GraphExecDestroy";
+    GraphInstantiateWithFlags GraphLaunch GraphDestroy GraphExecDestroy
+    CtxGetId DeviceGetMemPool DeviceGetDefaultMemPool MemAllocAsync";
 
 const DRIVER_TYPES: &str =
     "CU(stream|event|ctx)_flags|CUpointer_attribute|CUmemorytype|CUuserObject(Retain)?_flags";

@@ -3,6 +3,11 @@
 //! C callers own their handles and order their own work, so these skip cudalane's ordering but keep
 //! its loading, contexts, pools and errors.
 
+#[doc(hidden)]
+pub mod memory;
+#[doc(hidden)]
+pub mod plans;
+
 use std::ffi::c_void;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::ptr::null_mut;

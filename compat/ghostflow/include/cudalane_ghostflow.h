@@ -1,4 +1,4 @@
-// libcudalane_ghostflow.a: GhostFlow's three kernels.
+// libcudalane_ghostflow: GhostFlow's three kernels.
 //
 // Arrays are dense, row-major and on the GPU, and the output overlaps no input. A bad argument
 // prints its cause and leaves the output untouched. The stream may not be in a graph capture.

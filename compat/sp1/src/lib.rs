@@ -1,19 +1,20 @@
-//! A drop-in for the runtime functions of `sp1-gpu-sys`. `cudalane_sp1.h` describes each.
+//! A drop-in for the runtime and DFT functions of `sp1-gpu-sys`. `cudalane_sp1.h` describes each.
 //!
 //! Every unsafe function here needs its handles to be live, and its pointers to hold the size that
 //! it is given until the work has run.
 
 #![allow(missing_docs, clippy::missing_safety_doc)]
 
+mod dft;
 mod launch;
+mod memory;
 mod nvtx;
 mod runtime;
 mod status;
 
-use std::ffi::c_void;
-use std::ptr::null_mut;
+use std::ffi::{c_char, c_void};
 
-use compat_common::{address, call_later, copy, device_of, driver, forward, output, pointer, set};
+use compat_common::{call_later, device_of, driver, forward, invalid, output};
 use cudalane::Device;
 use cudalane::sys::driver::*;
 
@@ -80,65 +81,22 @@ pub unsafe extern "C" fn cuda_event_elapsed_time(
 }
 
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn cuda_malloc_async(
-    memory: Option<&mut *mut c_void>,
-    size: usize,
-    stream: CUstream,
-) -> Status {
-    finish("cuda_malloc_async", || {
-        let memory = output(memory)?;
-        // SAFETY: the stream is live.
-        unsafe { device_of(stream)?.pool()?.allocate_raw(size, stream) }
-            .map(|new| *memory = pointer(new))
-    })
-}
-
-#[unsafe(no_mangle)]
-pub unsafe extern "C" fn cuda_free_async(memory: *mut c_void, stream: CUstream) -> Status {
-    // SAFETY: the stream is live, and the memory is the caller's to free.
-    finish("cuda_free_async", || unsafe {
-        device_of(stream)?.pool()?.free_raw(address(memory), stream)
-    })
-}
-
-#[unsafe(no_mangle)]
-pub unsafe extern "C" fn cuda_mem_set_async(
-    to: *mut c_void,
-    value: u8,
-    count: usize,
-    stream: CUstream,
-) -> Status {
-    // SAFETY: the stream is live, and `to` holds `count` bytes.
-    finish("cuda_mem_set_async", || unsafe { set(&device_of(stream)?, to, value, count, stream) })
-}
-
-#[unsafe(no_mangle)]
-pub unsafe extern "C" fn cuda_mem_set(to: *mut c_void, value: u8, count: usize) -> Status {
-    // SAFETY: the default stream is always live, and `to` holds `count` bytes.
-    finish("cuda_mem_set", || unsafe {
+pub unsafe extern "C" fn cuda_get_device_name(text: *mut c_char, room: usize) -> Status {
+    finish("cuda_get_device_name", || {
         let device = Device::current()?;
-        set(&device, to, value, count, null_mut())?;
-        // The caller's streams do not wait for the default one.
-        driver!(device, cuStreamSynchronize(null_mut()))
+        let Some(most) = room.checked_sub(1) else { return Ok(()) };
+        if text.is_null() {
+            return Err(invalid("the pointer for the name is null"));
+        }
+        let name = &device.name().as_bytes()[..most.min(device.name().len())];
+        // SAFETY: `text` holds `room` bytes, which is more than the name has.
+        unsafe {
+            text.copy_from_nonoverlapping(name.as_ptr().cast(), name.len());
+            text.add(name.len()).write(0);
+        }
+        Ok(())
     })
 }
-
-macro_rules! copies {
-    ($($name:ident),*) => {$(
-        #[unsafe(no_mangle)]
-        pub unsafe extern "C" fn $name(to: *mut c_void, from: *const c_void, count: usize, stream: CUstream) -> Status {
-            // SAFETY: the stream is live, and both pointers hold `count` bytes.
-            finish(stringify!($name), || unsafe { copy(&device_of(stream)?, to, from, count, stream) })
-        }
-    )*};
-}
-
-copies!(
-    cuda_mem_copy_device_to_device_async,
-    cuda_mem_copy_host_to_device_async,
-    cuda_mem_copy_device_to_host_async,
-    cuda_mem_copy_host_to_host_async
-);
 
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn cuda_launch_host_function(

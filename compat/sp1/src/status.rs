@@ -35,7 +35,7 @@ pub static CUDA_OUT_OF_MEMORY: Known = Known::new(c"out of memory");
 #[unsafe(no_mangle)]
 pub static CUDA_ERROR_NOT_READY_SLOP: Known = Known::new(c"device not ready");
 
-/// SP1's other functions, such as `cuda_malloc`, return the CUDA runtime's own strings, and callers
+/// The functions that SP1 keeps return the CUDA runtime's own strings, and callers
 /// compare those with the same three statuses.
 extern "C" fn share_the_runtimes_messages() {
     let Some(describe) = RUNTIME.get_error_string else { return };

@@ -1,4 +1,5 @@
-// libcudalane_tfhe.a: the runtime functions of tfhe-cuda-backend.
+// libcudalane_tfhe: the runtime functions of tfhe-cuda-backend and tfhe-cuda-common.
+// cudalane_tfhe.hpp has those with C++ linkage.
 //
 // Streams are cudaStream_t, and pointers are CUDA's own. A function that is given a GPU makes it
 // the thread's current device. A failure prints its cause and aborts.
@@ -14,6 +15,8 @@ extern "C" {
 // These two answer 0 where there is no driver.
 uint32_t cuda_is_available(void);
 int32_t cuda_get_number_of_gpus(void);
+// The multiprocessors of GPU 0.
+int32_t cuda_get_number_of_sms(void);
 
 // Enables peer access between a GPU and all that can reach it. Returns the number of GPUs.
 int32_t cuda_setup_multi_gpu(uint32_t gpu_index);
@@ -22,8 +25,9 @@ uint64_t cuda_device_total_memory(uint32_t gpu_index);
 // Whether an allocation would fit now.
 bool cuda_check_valid_malloc(uint64_t size, uint32_t gpu_index);
 
-// The stream does not wait for the default stream.
+// These two are the same. The stream does not wait for the default stream.
 void* cuda_create_stream(uint32_t gpu_index);
+void* cuda_create_stream_ffi(uint32_t gpu_index);
 void cuda_destroy_stream(void* stream, uint32_t gpu_index);
 void cuda_synchronize_stream(void* stream, uint32_t gpu_index);
 

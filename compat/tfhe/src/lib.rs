@@ -5,22 +5,27 @@
 
 #![allow(missing_docs, clippy::missing_safety_doc)]
 
+mod cxx;
+
 use std::ffi::c_void;
 use std::ptr::null_mut;
 
 use compat_common::{
-    Memory, address, classify, complain, copy, driver, guard, invalid, pointer, set,
+    Memory, address, classify, complain, copy, driver, guard, invalid, memory, pointer, set,
 };
 use cudalane::sys::driver::CUstream;
-use cudalane::{Device, ErrorKind, Result};
+use cudalane::{Attribute, Device, Result};
 
 /// Runs `body` with the GPU made current, which the caller's own launches rely on.
 fn on_gpu<T>(function: &'static str, gpu: u32, body: impl FnOnce(&Device) -> Result<T>) -> T {
-    let run = || {
+    or_abort(function, || {
         let device = Device::cuda(gpu as usize)?;
         device.make_current().and_then(|()| body(&device))
-    };
-    guard(function, run).unwrap_or_else(|error| {
+    })
+}
+
+fn or_abort<T>(function: &'static str, body: impl FnOnce() -> Result<T>) -> T {
+    guard(function, body).unwrap_or_else(|error| {
         complain(function, &error);
         std::process::abort()
     })
@@ -41,6 +46,12 @@ pub extern "C" fn cuda_is_available() -> u32 {
 #[unsafe(no_mangle)]
 pub extern "C" fn cuda_get_number_of_gpus() -> i32 {
     guard("cuda_get_number_of_gpus", Device::count).unwrap_or(0) as i32
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn cuda_get_number_of_sms() -> i32 {
+    let count = || Device::cuda(0)?.attribute(Attribute::MULTIPROCESSOR_COUNT);
+    or_abort("cuda_get_number_of_sms", count) as i32
 }
 
 #[unsafe(no_mangle)]
@@ -69,6 +80,11 @@ pub extern "C" fn cuda_create_stream(gpu: u32) -> CUstream {
 }
 
 #[unsafe(no_mangle)]
+pub extern "C" fn cuda_create_stream_ffi(gpu: u32) -> CUstream {
+    cuda_create_stream(gpu)
+}
+
+#[unsafe(no_mangle)]
 pub unsafe extern "C" fn cuda_destroy_stream(stream: CUstream, gpu: u32) {
     // SAFETY: the stream is live.
     on_gpu("cuda_destroy_stream", gpu, |device| unsafe { driver!(device, cuStreamDestroy(stream)) })
@@ -84,19 +100,7 @@ pub unsafe extern "C" fn cuda_synchronize_stream(stream: CUstream, gpu: u32) {
 
 #[unsafe(no_mangle)]
 pub extern "C" fn cuda_malloc(size: u64, gpu: u32) -> *mut c_void {
-    on_gpu("cuda_malloc", gpu, |device| {
-        let mut address = 0;
-        // SAFETY: `address` is writable.
-        let mut allocate = || unsafe { driver!(device, cuMemAlloc(&mut address, size as usize)) };
-        match (size > 0).then(&mut allocate) {
-            // The pool may be holding what is needed.
-            Some(Err(error)) if error.kind() == ErrorKind::OutOfMemory => {
-                device.trim().and_then(|()| allocate())
-            }
-            result => result.unwrap_or(Ok(())),
-        }
-        .map(|()| pointer(address))
-    })
+    on_gpu("cuda_malloc", gpu, |device| memory::allocate(device, size as usize))
 }
 
 #[unsafe(no_mangle)]
@@ -104,12 +108,8 @@ pub unsafe extern "C" fn cuda_drop(memory: *mut c_void, gpu: u32) {
     on_gpu("cuda_drop", gpu, |device| {
         // The driver waits before it frees plain memory, but not before it frees a pool's.
         device.synchronize()?;
-        if memory.is_null() {
-            Ok(())
-        } else {
-            // SAFETY: the memory is the caller's to free, and this GPU's work on it has finished.
-            unsafe { driver!(device, cuMemFree(address(memory))) }
-        }
+        // SAFETY: the memory is the caller's to free, and this GPU's work on it has finished.
+        unsafe { memory::free(device, memory) }
     })
 }
 

@@ -1,4 +1,4 @@
-// libcudalane_zksync.a: the runtime and NTT functions of bellman-cuda.
+// libcudalane_zksync: the runtime and NTT functions of bellman-cuda.
 //
 // Each handle is CUDA's own stream, event or pool.
 #pragma once
@@ -44,6 +44,7 @@ bc_error bc_device_disable_peer_access(int device_id);
 // The stream takes turns with the default stream. With blocking_sync, a wait sleeps.
 bc_error bc_stream_create(bc_stream* stream, bool blocking_sync);
 bc_error bc_stream_destroy(bc_stream stream);
+bc_error bc_stream_query(bc_stream stream);
 bc_error bc_stream_synchronize(bc_stream stream);
 bc_error bc_stream_wait_event(bc_stream stream, bc_event event);
 bc_error bc_launch_host_fn(bc_stream stream, bc_host_fn fn, void* user_data);
@@ -51,9 +52,22 @@ bc_error bc_launch_host_fn(bc_stream stream, bc_host_fn fn, void* user_data);
 bc_error bc_event_create(bc_event* event, bool blocking_sync, bool disable_timing);
 bc_error bc_event_destroy(bc_event event);
 bc_error bc_event_record(bc_event event, bc_stream stream);
+bc_error bc_event_query(bc_event event);
 bc_error bc_event_synchronize(bc_event event);
+bc_error bc_event_elapsed_time(float* ms, bc_event start, bc_event end);
 
-// This library's functions take only the pools that it made.
+// No bytes give NULL, and freeing NULL does nothing.
+bc_error bc_malloc(void** ptr, size_t size);
+bc_error bc_free(void* ptr);
+bc_error bc_malloc_host(void** ptr, size_t size);
+bc_error bc_free_host(void* ptr);
+bc_error bc_host_register(void* ptr, size_t size);
+bc_error bc_host_unregister(void* ptr);
+// These two are on the default stream, and have finished when they return.
+bc_error bc_memcpy(void* dst, const void* src, size_t count);
+bc_error bc_memset(void* ptr, int value, size_t count);
+
+// The pool keeps its freed memory for reuse. Every function also takes a pool that CUDA made.
 bc_error bc_mem_pool_create(bc_mem_pool* pool, int device_id);
 bc_error bc_mem_pool_destroy(bc_mem_pool pool);
 // A device's access to the pool's memory.
@@ -62,6 +76,7 @@ bc_error bc_mem_pool_disable_peer_access(bc_mem_pool pool, int device_id);
 bc_error bc_malloc_from_pool_async(void** ptr, size_t size, bc_mem_pool pool, bc_stream stream);
 bc_error bc_free_async(void* ptr, bc_stream stream);
 bc_error bc_memcpy_async(void* dst, const void* src, size_t count, bc_stream stream);
+bc_error bc_memset_async(void* ptr, int value, size_t count, bc_stream stream);
 
 // A transform of n = 2^log_values_count values of BN254's scalar field, with the generator 7.
 typedef struct ntt_configuration {
@@ -89,7 +104,18 @@ typedef struct ntt_configuration {
   void* d2h_copy_finished_callback_data;
 } ntt_configuration;
 
+// Loads the current device's kernels, which the first transform otherwise does.
+bc_error ntt_set_up(void);
+// Frees the current device's twiddles. A later transform makes them again.
+bc_error ntt_tear_down(void);
+
+// These two also print the cause of a failure. The streams may not be in a capture.
 bc_error ntt_execute_async(ntt_configuration configuration);
+// One transform whose values lie in 2^log_n_devs equal parts, at most 8. Each configuration has one
+// part's memory, and the size and options of the whole. Parts may share a device or a stream. Each
+// device needs access to every part's outputs, or to its pool if those are on the host.
+bc_error ntt_execute_async_multigpu(const ntt_configuration* configurations, const int* dev_ids,
+                                    unsigned log_n_devs);
 
 #ifdef __cplusplus
 }

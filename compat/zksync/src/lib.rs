@@ -5,12 +5,14 @@
 
 #![allow(missing_docs, clippy::missing_safety_doc)]
 
+mod execution;
+mod memory;
 mod ntt;
 mod pools;
 
 use std::ffi::{c_int, c_void};
 
-use compat_common::{call_later, copy, device_of, driver, forward, guard, output};
+use compat_common::{call_later, complain, device_of, driver, forward, guard, output};
 use cudalane::sys::driver::*;
 use cudalane::{Device, ErrorKind, Result, StreamOptions};
 
@@ -30,6 +32,11 @@ fn finish(function: &'static str, body: impl FnOnce() -> Result<()>) -> Status {
         _ => CUDA_ERROR_UNKNOWN,
     };
     status.0 as Status
+}
+
+/// For the functions whose wrong arguments a code alone would not explain.
+fn finish_aloud(function: &'static str, body: impl FnOnce() -> Result<()>) -> Status {
+    finish(function, || body().inspect_err(|error| complain(function, error)))
 }
 
 fn device(ordinal: c_int) -> Result<Device> {
@@ -113,12 +120,27 @@ pub extern "C" fn bc_event_create(
 forward! {
     finish -> Status;
     fn bc_stream_destroy(stream: CUstream) on device_of(stream) => cuStreamDestroy(stream);
+    fn bc_stream_query(stream: CUstream) on device_of(stream) => cuStreamQuery(stream);
     fn bc_stream_synchronize(stream: CUstream) on device_of(stream) => cuStreamSynchronize(stream);
     fn bc_stream_wait_event(stream: CUstream, event: CUevent) on device_of(stream) =>
         cuStreamWaitEvent(stream, event, 0);
     fn bc_event_record(event: CUevent, stream: CUstream) on device_of(stream) => cuEventRecord(event, stream);
     fn bc_event_destroy(event: CUevent) on Device::current() => cuEventDestroy(event);
     fn bc_event_synchronize(event: CUevent) on Device::current() => cuEventSynchronize(event);
+    fn bc_event_query(event: CUevent) on Device::current() => cuEventQuery(event);
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn bc_event_elapsed_time(
+    ms: Option<&mut f32>,
+    start: CUevent,
+    end: CUevent,
+) -> Status {
+    finish("bc_event_elapsed_time", || {
+        let ms = output(ms)?;
+        // SAFETY: both events are live, and `ms` is writable.
+        unsafe { driver!(Device::current()?, cuEventElapsedTime(ms, start, end)) }
+    })
 }
 
 #[unsafe(no_mangle)]
@@ -131,15 +153,4 @@ pub unsafe extern "C" fn bc_launch_host_fn(
     finish("bc_launch_host_fn", || unsafe {
         call_later(&device_of(stream)?, stream, function, data)
     })
-}
-
-#[unsafe(no_mangle)]
-pub unsafe extern "C" fn bc_memcpy_async(
-    to: *mut c_void,
-    from: *const c_void,
-    count: usize,
-    stream: CUstream,
-) -> Status {
-    // SAFETY: the stream is live, and both pointers hold `count` bytes.
-    finish("bc_memcpy_async", || unsafe { copy(&device_of(stream)?, to, from, count, stream) })
 }

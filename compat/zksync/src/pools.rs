@@ -1,80 +1,130 @@
-//! Pools. Callers hold the driver's handle, so that their own code can allocate from it too.
+//! Pools. They are the driver's own, so the caller's code and this library can use each other's.
 
 use std::collections::BTreeMap;
 use std::ffi::{c_int, c_void};
+use std::ptr::{null_mut, with_exposed_provenance_mut};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use compat_common::{address, device_of, invalid, output, pointer};
-use cudalane::sys::driver::{CUmemoryPool, CUstream};
-use cudalane::{Error, ErrorKind, Pool, PoolOptions, Result};
+use compat_common::{driver, invalid, memory, output};
+use cudalane::sys::driver::*;
+use cudalane::{Device, Pool, Result};
 
 use crate::{Status, device, finish};
 
-fn pools() -> MutexGuard<'static, BTreeMap<usize, Pool>> {
-    static POOLS: Mutex<BTreeMap<usize, Pool>> = Mutex::new(BTreeMap::new());
-    POOLS.lock().unwrap_or_else(PoisonError::into_inner)
+/// The pools that this library made, and whether the caller has destroyed each.
+///
+/// Driver 580 can crash after a pool is destroyed with frees pending. So such a pool only gives its
+/// memory back, and a later `bc_mem_pool_create` destroys it once it is empty.
+fn made() -> MutexGuard<'static, BTreeMap<usize, bool>> {
+    static MADE: Mutex<BTreeMap<usize, bool>> = Mutex::new(BTreeMap::new());
+    MADE.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-fn unknown(handle: CUmemoryPool) -> Error {
-    invalid(format!("{handle:p} is not a pool from bc_mem_pool_create"))
+/// Says whether it did.
+///
+/// # Safety
+/// The pool is live, and nothing else will use it.
+unsafe fn destroy_if_empty(device: &Device, handle: CUmemoryPool) -> Result<bool> {
+    // SAFETY: by the caller's promise.
+    let pool = unsafe { Pool::from_raw(device, handle) }?;
+    pool.trim(0)?;
+    if pool.statistics()?.reserved > 0 {
+        return Ok(false);
+    }
+    drop(pool);
+    // SAFETY: as above.
+    unsafe { driver!(device, cuMemPoolDestroy(handle)) }.map(|()| true)
 }
 
-pub fn find(handle: CUmemoryPool) -> Result<Pool> {
-    pools().get(&handle.addr()).cloned().ok_or_else(|| unknown(handle))
+fn location(ordinal: c_int) -> CUmemLocation {
+    CUmemLocation { type_: CU_MEM_LOCATION_TYPE_DEVICE, id: ordinal }
 }
 
 #[unsafe(no_mangle)]
-pub extern "C" fn bc_mem_pool_create(handle: Option<&mut CUmemoryPool>, ordinal: c_int) -> Status {
+pub extern "C" fn bc_mem_pool_create(result: Option<&mut CUmemoryPool>, ordinal: c_int) -> Status {
     finish("bc_mem_pool_create", || {
-        let (handle, pool) = (output(handle)?, device(ordinal)?.create_pool(PoolOptions::new())?);
-        if pool.as_raw().is_null() {
-            return Err(Error::new(ErrorKind::Unsupported, "create pool", "the GPU has no pools"));
+        let (result, device, mut made) = (output(result)?, device(ordinal)?, made());
+        made.retain(|&handle, destroyed| {
+            let handle = with_exposed_provenance_mut(handle);
+            // SAFETY: the caller has given the pool up, and it is still live.
+            !(*destroyed && unsafe { destroy_if_empty(&device, handle) }.unwrap_or(false))
+        });
+        let properties = CUmemPoolProps_st {
+            allocType: CU_MEM_ALLOCATION_TYPE_PINNED,
+            location: location(ordinal),
+            ..Default::default()
+        };
+        let mut handle = null_mut();
+        // SAFETY: `handle` is writable, the unused properties are zero, and the new pool is live.
+        unsafe {
+            driver!(device, cuMemPoolCreate(&mut handle, &properties))?;
+            Pool::from_raw(&device, handle)?.set_release_threshold(usize::MAX)?;
         }
-        *handle = pool.as_raw();
-        pools().insert(handle.addr(), pool);
+        made.insert(handle.expose_provenance(), false);
+        *result = handle;
         Ok(())
     })
 }
 
 #[unsafe(no_mangle)]
-pub extern "C" fn bc_mem_pool_destroy(handle: CUmemoryPool) -> Status {
-    finish("bc_mem_pool_destroy", || {
-        pools().remove(&handle.addr()).map(drop).ok_or_else(|| unknown(handle))
+pub unsafe extern "C" fn bc_mem_pool_destroy(handle: CUmemoryPool) -> Status {
+    // SAFETY: the pool is live, and is the caller's to destroy.
+    finish("bc_mem_pool_destroy", || unsafe {
+        let device = Device::current()?;
+        match made().get_mut(&handle.addr()) {
+            Some(true) => Err(invalid(format!("the pool {handle:p} is destroyed already"))),
+            Some(destroyed) => {
+                *destroyed = true;
+                let pool = Pool::from_raw(&device, handle)?;
+                pool.set_release_threshold(0).and_then(|()| pool.trim(0))
+            }
+            None => non_null(handle).and_then(|handle| driver!(device, cuMemPoolDestroy(handle))),
+        }
     })
 }
 
-#[unsafe(no_mangle)]
-pub extern "C" fn bc_mem_pool_enable_peer_access(handle: CUmemoryPool, peer: c_int) -> Status {
-    finish("bc_mem_pool_enable_peer_access", || {
-        let (pool, peer) = (find(handle)?, device(peer)?);
-        // Callers loop over every GPU, and the driver accepts a pool's own.
-        if *pool.device() == peer { Ok(()) } else { pool.enable_peer_access(&peer) }
-    })
+fn non_null(handle: CUmemoryPool) -> Result<CUmemoryPool> {
+    if handle.is_null() { Err(invalid("the pool is null")) } else { Ok(handle) }
 }
 
-#[unsafe(no_mangle)]
-pub extern "C" fn bc_mem_pool_disable_peer_access(handle: CUmemoryPool, peer: c_int) -> Status {
-    finish("bc_mem_pool_disable_peer_access", || find(handle)?.disable_peer_access(&device(peer)?))
+macro_rules! access {
+    ($($name:ident: $flags:ident;)*) => {$(
+        #[unsafe(no_mangle)]
+        pub unsafe extern "C" fn $name(handle: CUmemoryPool, peer: c_int) -> Status {
+            finish(stringify!($name), || {
+                let (handle, guest) = (non_null(handle)?, device(peer)?);
+                if $flags == CU_MEM_ACCESS_FLAGS_PROT_NONE {
+                    guest.synchronize()?;
+                }
+                let access = CUmemAccessDesc_st { location: location(peer), flags: $flags };
+                // SAFETY: the pool is live, and there is one description.
+                unsafe { driver!(guest, cuMemPoolSetAccess(handle, &access, 1)) }
+            })
+        }
+    )*};
+}
+
+access! {
+    bc_mem_pool_enable_peer_access: CU_MEM_ACCESS_FLAGS_PROT_READWRITE;
+    bc_mem_pool_disable_peer_access: CU_MEM_ACCESS_FLAGS_PROT_NONE;
 }
 
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn bc_malloc_from_pool_async(
-    memory: Option<&mut *mut c_void>,
+    result: Option<&mut *mut c_void>,
     size: usize,
-    handle: CUmemoryPool,
+    pool: CUmemoryPool,
     stream: CUstream,
 ) -> Status {
     finish("bc_malloc_from_pool_async", || {
-        let memory = output(memory)?;
-        // SAFETY: the stream is live.
-        unsafe { find(handle)?.allocate_raw(size, stream) }.map(|new| *memory = pointer(new))
+        let result = output(result)?;
+        // SAFETY: the pool and the stream are live.
+        unsafe { memory::allocate_async(size, Some(pool), stream) }.map(|new| *result = new)
     })
 }
 
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn bc_free_async(memory: *mut c_void, stream: CUstream) -> Status {
+pub unsafe extern "C" fn bc_free_async(pointer: *mut c_void, stream: CUstream) -> Status {
     // SAFETY: the stream is live, and the memory is the caller's to free.
-    finish("bc_free_async", || unsafe {
-        device_of(stream)?.pool()?.free_raw(address(memory), stream)
-    })
+    finish("bc_free_async", || unsafe { memory::free_async(pointer, stream) })
 }

@@ -184,6 +184,7 @@
     #[cfg(feature = "field")] ("ntt-wide-Prime256-2-128-5-512-0", include_bytes!("ntt-wide-Prime256-2-128-5-512-0.ptx.gz")),
     #[cfg(feature = "field")] ("ntt-wide-Prime256-2-128-5-512-1", include_bytes!("ntt-wide-Prime256-2-128-5-512-1.ptx.gz")),
     #[cfg(feature = "field")] ("ntt-wide-Prime256-2-128-5-512-2", include_bytes!("ntt-wide-Prime256-2-128-5-512-2.ptx.gz")),
+    #[cfg(feature = "field")] ("ntt-columns", include_bytes!("ntt-columns.ptx.gz")),
     #[cfg(feature = "float")] ("rows-convert-bf16-f32-4-4", include_bytes!("rows-convert-bf16-f32-4-4.ptx.gz")),
     #[cfg(feature = "float")] ("rows-convert-bf16-f32-1-16", include_bytes!("rows-convert-bf16-f32-1-16.ptx.gz")),
     #[cfg(feature = "float")] ("rows-convert-f16-f32-4-4", include_bytes!("rows-convert-f16-f32-4-4.ptx.gz")),

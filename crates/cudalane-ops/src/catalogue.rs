@@ -118,7 +118,7 @@ impl Operation {
             #[cfg(feature = "float")]
             Self::Conv => crate::conv::units().cloned().collect(),
             #[cfg(feature = "field")]
-            Self::Ntt => crate::ntt::units().collect(),
+            Self::Ntt => crate::ntt::units().chain([crate::ntt::columns::unit()]).collect(),
             #[cfg(feature = "float")]
             Self::Convert => crate::rows::elementwise::conversion_units().collect(),
             #[cfg(feature = "float")]

@@ -9,7 +9,9 @@ use cudalane_sys::MissingSymbol;
 use cudalane_sys::driver::*;
 
 use crate::backend::{call, driver};
+use crate::device::Context;
 use crate::error::ensure;
+use crate::memory::PoolCore;
 use crate::stream::Mark;
 use crate::{Device, Event, Pool, Result, Stream};
 
@@ -17,17 +19,9 @@ impl Device {
     /// The GPU whose context is current on this thread, or GPU 0 if none is.
     ///
     /// This is the device that the CUDA runtime's `cudaGetDevice` gives.
+    #[inline]
     pub fn current() -> Result<Self> {
-        let api = driver::get("current device")?.api;
-        let (mut context, mut ordinal) = (null_mut(), 0);
-        // SAFETY: both outputs are writable.
-        unsafe {
-            driver::check(api, "cuCtxGetCurrent", api.cuCtxGetCurrent()?(&mut context))?;
-            if !context.is_null() {
-                driver::check(api, "cuCtxGetDevice", api.cuCtxGetDevice()?(&mut ordinal))?;
-            }
-        }
-        Self::cuda(ordinal as usize)
+        Context::current().map(Context::device)
     }
 
     /// Makes this GPU the thread's current one, as `cudaSetDevice` does. Only foreign code cares.
@@ -129,6 +123,18 @@ impl Pool {
     /// The driver's handle, which is also a `cudaMemPool_t`. It is null where there are no pools.
     pub fn as_raw(&self) -> CUmemoryPool {
         self.core.native.map_or(null_mut(), |pool| pool.handle.0)
+    }
+
+    /// Adopts someone else's pool, without taking ownership or changing its settings.
+    ///
+    /// # Safety
+    /// `raw` is a pool whose memory `device` can use. It outlives every clone of the result, and
+    /// every stream and buffer that uses one.
+    pub unsafe fn from_raw(device: &Device, raw: CUmemoryPool) -> Result<Self> {
+        const OPERATION: &str = "adopt pool";
+        let context = device.require_cuda(OPERATION)?;
+        ensure!(!raw.is_null(), InvalidInput, OPERATION, "the pool is null");
+        Ok(Self::new(device, PoolCore::borrowed(context, raw)))
     }
 
     /// Allocates in `stream`'s order, as `cudaMallocFromPoolAsync` does, for a foreign owner.

@@ -33,6 +33,10 @@ pub fn setting(name: &str, default: usize) -> usize {
 
 #[derive(Default)]
 pub struct Gpu {
+    /// How often it was reset, and whether its context has yet to be retained again.
+    pub resets: u64,
+    pub is_reset: bool,
+    pub default_pool: Option<usize>,
     pub fault: Option<CUresult>,
     /// The GPUs that can reach this one's unpooled memory.
     pub peers: Vec<usize>,
@@ -168,7 +172,14 @@ impl World {
 
     /// The current context's GPU.
     pub fn current(&self) -> Outcome<usize> {
-        self.healthy(CURRENT.get().ok_or(CUDA_ERROR_INVALID_CONTEXT)?)
+        self.healthy(self.context(0)?)
+    }
+
+    /// The GPU of a context that has not been destroyed. Null is the current one.
+    pub fn context(&self, handle: usize) -> Outcome<usize> {
+        let gpu = handle.checked_sub(FIRST_CONTEXT).or(CURRENT.get());
+        let gpu = gpu.ok_or(CUDA_ERROR_INVALID_CONTEXT)?;
+        require(!self.gpus[gpu].is_reset, CUDA_ERROR_CONTEXT_IS_DESTROYED).map(|()| gpu)
     }
 
     pub fn census(&self) -> String {

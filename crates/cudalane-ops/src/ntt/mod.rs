@@ -6,6 +6,8 @@
 //!
 //! [`Negacyclic`] serves FHE and lattices: it works in a [`Ring`], with a prime for each RNS limb.
 
+#[doc(hidden)]
+pub mod columns;
 mod cpu;
 mod cuda;
 mod extension;

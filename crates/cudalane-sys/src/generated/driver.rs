@@ -1177,9 +1177,12 @@ crate::table::functions! {
     cuDeviceGetName @ 2000: unsafe extern "C" fn(name: *mut ::core::ffi::c_char, len: ::core::ffi::c_int, dev: CUdevice_v1) -> CUresult;
     cuDeviceTotalMem @ 3020: unsafe extern "C" fn(bytes: *mut usize, dev: CUdevice_v1) -> CUresult;
     cuDeviceGetAttribute @ 2000: unsafe extern "C" fn(pi: *mut ::core::ffi::c_int, attrib: CUdevice_attribute, dev: CUdevice_v1) -> CUresult;
+    cuDeviceGetMemPool @ 11020: unsafe extern "C" fn(pool: *mut CUmemoryPool, dev: CUdevice_v1) -> CUresult;
+    cuDeviceGetDefaultMemPool @ 11020: unsafe extern "C" fn(pool_out: *mut CUmemoryPool, dev: CUdevice_v1) -> CUresult;
     cuDevicePrimaryCtxRetain @ 7000: unsafe extern "C" fn(pctx: *mut CUcontext, dev: CUdevice_v1) -> CUresult;
     cuDevicePrimaryCtxRelease @ 11000: unsafe extern "C" fn(dev: CUdevice_v1) -> CUresult;
     cuDevicePrimaryCtxReset @ 11000: unsafe extern "C" fn(dev: CUdevice_v1) -> CUresult;
+    cuCtxGetId @ 12000: unsafe extern "C" fn(ctx: CUcontext, ctxId: *mut ::core::ffi::c_ulonglong) -> CUresult;
     cuCtxSetCurrent @ 4000: unsafe extern "C" fn(ctx: CUcontext) -> CUresult;
     cuCtxGetCurrent @ 4000: unsafe extern "C" fn(pctx: *mut CUcontext) -> CUresult;
     cuCtxGetDevice @ 2000: unsafe extern "C" fn(device: *mut CUdevice_v1) -> CUresult;
@@ -1251,6 +1254,7 @@ crate::table::functions! {
     cuGraphLaunch @ 10000: unsafe extern "C" fn(hGraph: CUgraphExec, hStream: CUstream) -> CUresult;
     cuStreamSetAttribute @ 11000: unsafe extern "C" fn(hStream: CUstream, attr: CUstreamAttrID, param: *const CUstreamAttrValue_v1) -> CUresult;
     cuMemFreeAsync @ 11020: unsafe extern "C" fn(dptr: CUdeviceptr_v2, hStream: CUstream) -> CUresult;
+    cuMemAllocAsync @ 11020: unsafe extern "C" fn(dptr: *mut CUdeviceptr_v2, bytesize: usize, hStream: CUstream) -> CUresult;
     cuMemAllocFromPoolAsync @ 11020: unsafe extern "C" fn(dptr: *mut CUdeviceptr_v2, bytesize: usize, pool: CUmemoryPool, hStream: CUstream) -> CUresult;
     cuUserObjectCreate @ 11030: unsafe extern "C" fn(object_out: *mut CUuserObject, ptr: *mut ::core::ffi::c_void, destroy: CUhostFn, initialRefcount: ::core::ffi::c_uint, flags: ::core::ffi::c_uint) -> CUresult;
     cuGraphRetainUserObject @ 11030: unsafe extern "C" fn(graph: CUgraph, object: CUuserObject, count: ::core::ffi::c_uint, flags: ::core::ffi::c_uint) -> CUresult;

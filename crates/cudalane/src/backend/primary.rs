@@ -42,6 +42,8 @@ pub(crate) struct Primary {
     pub ordinal: usize,
     pub device: CUdevice,
     pub handle: Handle<CUctx_st>,
+    /// A reset keeps the handle, but changes this.
+    id: u64,
     pub name: String,
     pub total_memory: usize,
     pub capability: (u32, u32),
@@ -57,7 +59,7 @@ impl Primary {
         let api = driver.api;
         let check = |function, status| driver::check(api, function, status);
         let (mut device, mut total_memory, mut handle) = (0, 0, null_mut());
-        let (mut major, mut minor, mut name) = (0, 0, [0; 256]);
+        let (mut major, mut minor, mut id, mut name) = (0, 0, 0, [0; 256]);
         // SAFETY: every output is writable, and the name's last byte stays zero.
         let name = unsafe {
             check("cuDeviceGet", api.cuDeviceGet()?(&mut device, ordinal as i32))?;
@@ -72,6 +74,7 @@ impl Primary {
             }
             let status = api.cuDevicePrimaryCtxRetain()?(&mut handle, device);
             check("cuDevicePrimaryCtxRetain", status)?;
+            check("cuCtxGetId", api.cuCtxGetId()?(handle, &mut id))?;
             driver::owned(name.as_ptr())
         };
         Ok(Self {
@@ -80,6 +83,7 @@ impl Primary {
             ordinal,
             device,
             handle: Handle(handle),
+            id,
             name,
             total_memory,
             capability: (major as u32, minor as u32),
@@ -124,6 +128,32 @@ impl Primary {
 
     pub fn mark_reset(&self) {
         self.health.store(RESET, Ordering::Relaxed);
+    }
+
+    /// Whether other code has destroyed the context, as `cudaDeviceReset` does.
+    pub fn was_reset_by_others(&self) -> bool {
+        match self.id_of(self.handle.0) {
+            Ok(id) => id != self.id,
+            Err(status) => {
+                matches!(status, CUDA_ERROR_CONTEXT_IS_DESTROYED | CUDA_ERROR_INVALID_CONTEXT)
+            }
+        }
+    }
+
+    /// Whether this is the thread's current context, and has never been reset.
+    #[inline]
+    pub fn is_current(&self) -> bool {
+        self.id_of(null_mut()) == Ok(self.id)
+    }
+
+    #[inline]
+    fn id_of(&self, context: CUcontext) -> Result<u64, CUresult> {
+        let (get, mut id) = (self.api.cuCtxGetId().map_err(|_| CUDA_ERROR_NOT_FOUND)?, 0);
+        // SAFETY: `id` is writable. The context is null, for the current one, or retained for ever.
+        match unsafe { get(context, &mut id) } {
+            CUDA_SUCCESS => Ok(id),
+            status => Err(status),
+        }
     }
 
     /// Runs `work` with this context current.

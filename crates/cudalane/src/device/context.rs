@@ -1,7 +1,11 @@
 //! All that is kept for one GPU.
 
+use std::cell::Cell;
 use std::ops::Deref;
+use std::ptr::null_mut;
 use std::sync::{Arc, Mutex, OnceLock, RwLock};
+
+use cudalane_sys::driver::CUDA_ERROR_CONTEXT_IS_DESTROYED;
 
 use super::{Backend, Device};
 use crate::backend::{Primary, call, driver};
@@ -14,6 +18,8 @@ use crate::{Result, Stream};
 
 /// Releases queue frees of their own, so a wait that ran some is repeated, up to this often.
 const MOST_ROUNDS: usize = 3;
+
+static OPEN: Mutex<Vec<&Context>> = Mutex::new(Vec::new());
 
 /// Never freed, so that handles need no reference count. A reset replaces it.
 pub(crate) struct Context {
@@ -51,8 +57,6 @@ impl Deref for Context {
 
 impl Context {
     pub fn get(ordinal: usize) -> Result<&'static Self> {
-        static OPEN: Mutex<Vec<&Context>> = Mutex::new(Vec::new());
-
         let driver = driver::get("open device")?;
         let count = driver.count;
         ensure!(
@@ -63,13 +67,53 @@ impl Context {
         );
         let mut open = lock(&OPEN);
         open.retain(|context| !context.was_reset());
-        if let Some(context) = open.iter().find(|context| context.ordinal == ordinal) {
-            return Ok(context);
+        let known = open.iter().copied().find(|context| context.ordinal == ordinal);
+        match known {
+            Some(context) if !context.was_reset_by_others() => return Ok(context),
+            Some(context) => context.mark_reset(),
+            None => {}
         }
         let (primary, state) = (Primary::open(driver, ordinal)?, State::default());
-        let context = Box::leak(Box::new(Self { primary, state }));
+        let context: &Self = Box::leak(Box::new(Self { primary, state }));
+        known.inspect(|old| context.inherit_pool(old));
         open.push(context);
         Ok(context)
+    }
+
+    /// That of the GPU whose context is current on this thread, or of GPU 0 if none is.
+    #[inline]
+    pub fn current() -> Result<&'static Self> {
+        thread_local!(static LAST: Cell<Option<&'static Context>> = const { Cell::new(None) });
+
+        match LAST.get() {
+            Some(last) if last.is_open() && last.is_current() => Ok(last),
+            _ => Self::find_current().inspect(|&context| LAST.set(Some(context))),
+        }
+    }
+
+    fn find_current() -> Result<&'static Self> {
+        let driver = driver::get("current device")?;
+        let (api, mut handle, mut ordinal) = (driver.api, null_mut(), 0);
+        // SAFETY: `handle` is writable.
+        driver::check(api, "cuCtxGetCurrent", unsafe { api.cuCtxGetCurrent()?(&mut handle) })?;
+        if handle.is_null() {
+            return Self::get(0);
+        }
+        // SAFETY: `ordinal` is writable.
+        let status = unsafe { api.cuCtxGetDevice()?(&mut ordinal) };
+        if status == CUDA_ERROR_CONTEXT_IS_DESTROYED {
+            // Until it is opened again, only its handle says whose a context that was reset is.
+            let known =
+                lock(&OPEN).iter().find(|one| one.handle.0 == handle).map(|one| one.ordinal);
+            for ordinal in known.into_iter().chain(0..driver.count) {
+                let context = Self::get(ordinal)?;
+                if context.handle.0 == handle {
+                    return Ok(context);
+                }
+            }
+        }
+        driver::check(api, "cuCtxGetDevice", status)?;
+        Self::get(ordinal as usize)
     }
 
     pub fn device(&'static self) -> Device {

@@ -66,6 +66,9 @@ impl Device {
     }
 
     /// The GPU with this number.
+    ///
+    /// If other code has called `cudaDeviceReset`, this opens the GPU afresh. From then on the
+    /// older handles give errors, as after [`reset`](Self::reset).
     pub fn cuda(ordinal: usize) -> Result<Self> {
         Context::get(ordinal).map(Context::device)
     }

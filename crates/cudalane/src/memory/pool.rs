@@ -102,13 +102,27 @@ impl Device {
             Backend::Cpu { .. } => PoolCore::counted(limit, None),
             Backend::DryRun(planner) => PoolCore::counted(limit, Some(planner.meter.clone())),
         };
-        let core = Arc::new(core);
-        self.context().inspect(|context| context.state.pools.add(&core));
-        Ok(Pool { device: self.clone(), core })
+        Ok(Pool::new(self, core))
+    }
+}
+
+impl Context {
+    /// Takes over the default pool from before a reset by other code, which leaves pools as they are.
+    pub fn inherit_pool(&'static self, old: &Context) {
+        let Some(pool) = old.state.pool.get().and_then(|pool| pool.native) else { return };
+        let core = Pool::new(&self.device(), PoolCore::borrowed(self, pool.handle.0)).core;
+        // If this fails, the idle memory is still there for reuse.
+        let _ = self.state.pool.get_or_init(|| core).trim(0);
     }
 }
 
 impl Pool {
+    pub(crate) fn new(device: &Device, core: PoolCore) -> Self {
+        let core = Arc::new(core);
+        device.context().inspect(|context| context.state.pools.add(&core));
+        Self { device: device.clone(), core }
+    }
+
     /// The device whose memory this is.
     pub fn device(&self) -> &Device {
         &self.device

@@ -11,11 +11,14 @@ use crate::backend::call;
 use crate::backend::host::{self, HeapBlock};
 use crate::device::{Backend, Context};
 use crate::order::{Ledger, Timeline};
+use crate::sync::Handle;
 use crate::{Device, Error, ErrorKind, Result};
 
 /// A pool's state. It holds no `Device`, so that a dry-run device can own one.
 pub(crate) struct PoolCore {
     pub native: Option<NativePool>,
+    /// Whether dropping this leaves the driver's pool alone.
+    borrowed: bool,
     pub limit: Option<usize>,
     /// Unused by a driver's pool with no limit, which is the case that has to be fast.
     pub meter: Meter,
@@ -37,7 +40,14 @@ impl PoolCore {
     /// A pool that only counts.
     pub fn counted(limit: Option<usize>, device_meter: Option<Arc<Meter>>) -> Self {
         let (meter, peers, mappings) = Default::default();
-        Self { native: None, limit, meter, device_meter, peers, mappings }
+        Self { native: None, borrowed: false, limit, meter, device_meter, peers, mappings }
+    }
+
+    /// A driver's pool that exists already.
+    pub fn borrowed(context: &'static Context, handle: CUmemoryPool) -> Self {
+        let mut pool = Self::counted(None, None);
+        (pool.native, pool.borrowed) = (Some(NativePool { context, handle: Handle(handle) }), true);
+        pool
     }
 
     /// A driver's pool, where the GPU has them.
@@ -214,7 +224,7 @@ impl Context {
 
 impl Drop for PoolCore {
     fn drop(&mut self) {
-        if let Some(native) = self.native {
+        if let (Some(native), false) = (self.native, self.borrowed) {
             native.context.release(move || native.context.state.pools.retire(native));
         }
     }

@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex, mpsc};
 use std::time::{Duration, Instant};
 
 use cudalane::sys::driver::*;
-use cudalane::{Buffer, Device, ErrorKind, Stream};
+use cudalane::{Buffer, Device, ErrorKind, Pool, PoolOptions, Stream};
 use testkit::{Need, Outcome, Suite, assert_error, sim};
 
 use crate::support::{Mixer, SLOW, ramp};
@@ -27,6 +27,48 @@ fn resets() -> Outcome {
     let mut target = new.zeros(100_000)?;
     Mixer::new(new.device())?.run(&new, &new.upload(&ramp(100_000))?, &mut target, 0)?;
     assert!(new.download(&target)? == ramp(100_000));
+    Ok(())
+}
+
+fn others_reset() -> Outcome {
+    sim::expect_leaks();
+    let api = cudalane::sys::driver()?;
+    for reopen in [Device::current, || Device::cuda(0)] {
+        let old = Device::cuda(0)?;
+        old.make_current()?;
+        let (stream, pool) = (Device::current()?.stream()?, old.pool()?);
+        Mixer::new(&old)?.run(&stream, &stream.upload(&ramp(9))?, &mut stream.zeros(9)?, 0)?;
+        drop(stream.zeros::<u8>(64 << 20)?);
+        old.synchronize()?;
+        // SAFETY: nothing else uses the GPU.
+        assert_eq!(unsafe { api.cuDevicePrimaryCtxReset()?(0) }, CUDA_SUCCESS);
+
+        let new = reopen()?;
+        assert!(new != old && new == Device::current()? && new == Device::cuda(0)?);
+        assert_error(stream.synchronize(), ErrorKind::Misuse, &["was reset"]);
+        // The pool outlasts the reset, and its idle memory is not lost.
+        assert_eq!(new.pool()?.as_raw(), pool.as_raw());
+        assert!(new.pool()?.statistics()?.reserved < 64 << 20);
+        let stream = new.stream()?;
+        let mut target = stream.zeros(100_000)?;
+        Mixer::new(&new)?.run(&stream, &stream.upload(&ramp(100_000))?, &mut target, 0)?;
+        assert!(stream.download(&target)? == ramp(100_000));
+    }
+    Ok(())
+}
+
+fn adopts_a_pool(gpu: &Device) -> Outcome {
+    let (owner, stream) = (gpu.create_pool(PoolOptions::new())?, gpu.stream()?);
+    // SAFETY: the owner outlives all that is made from this.
+    let adopted = unsafe { Pool::from_raw(gpu, owner.as_raw()) }?;
+    let buffer = stream.with_pool(&adopted)?.zeros::<u8>(1 << 20)?;
+    assert_eq!(owner.statistics()?.used, 1 << 20);
+    drop((buffer, adopted));
+    stream.synchronize()?;
+    assert_eq!(stream.download(&stream.with_pool(&owner)?.zeros::<u8>(2)?)?, [0, 0]);
+    // SAFETY: a null pool is refused.
+    let null = unsafe { Pool::from_raw(gpu, std::ptr::null_mut()) };
+    assert_error(null, ErrorKind::InvalidInput, &["null"]);
     Ok(())
 }
 
@@ -231,4 +273,7 @@ pub fn add(suite: &mut Suite) {
     });
     suite.on_sim("a_reset_ends_old_handles", &[], &[], resets);
     suite.isolated("cuda::a_reset_ends_old_handles", &[Need::Gpu], &[], resets);
+    suite.on_sim("a_reset_by_other_code_is_noticed", &[], &[], others_reset);
+    suite.isolated("cuda::a_reset_by_other_code_is_noticed", &[Need::Gpu], &[], others_reset);
+    suite.on_drivers("an_adopted_pool_stays_its_owners", adopts_a_pool);
 }

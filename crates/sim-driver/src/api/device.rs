@@ -62,7 +62,8 @@ entries! {
         put(value, attribute(which).ok_or(CUDA_ERROR_INVALID_VALUE)? as c_int)
     }
 
-    fn cuDevicePrimaryCtxRetain(_, context: &mut usize, gpu: c_int) {
+    fn cuDevicePrimaryCtxRetain(world, context: &mut usize, gpu: c_int) {
+        world.gpus[gpu as usize].is_reset = false;
         put(context, FIRST_CONTEXT + gpu as usize)
     }
 
@@ -71,7 +72,13 @@ entries! {
         world.streams.retain(|_, stream| stream.gpu != gpu);
         world.events.retain(|_, event| event.gpu != gpu);
         world.blocks.retain(|_, block| block.gpu != gpu || matches!(block.origin, Origin::Pool(_)));
-        put(&mut world.gpus[gpu], Gpu::default())
+        let Gpu { resets, default_pool, .. } = world.gpus[gpu];
+        put(&mut world.gpus[gpu], Gpu { resets: resets + 1, is_reset: true, default_pool, ..Gpu::default() })
+    }
+
+    fn cuCtxGetId(world, context: usize, id: &mut u64) {
+        let gpu = world.context(context)?;
+        put(id, world.gpus[gpu].resets << 8 | gpu as u64)
     }
 
     fn cuCtxGetCurrent(_, context: &mut usize) {
@@ -83,9 +90,7 @@ entries! {
         Ok(())
     }
 
-    fn cuCtxGetDevice(_, gpu: &mut c_int) {
-        put(gpu, CURRENT.get().ok_or(CUDA_ERROR_INVALID_CONTEXT)? as c_int)
-    }
+    fn cuCtxGetDevice(world, gpu: &mut c_int) { put(gpu, world.context(0)? as c_int) }
 
     fn cuCtxGetStreamPriorityRange(world, least: &mut c_int, most: &mut c_int) {
         (*least, *most) = (0, -5);

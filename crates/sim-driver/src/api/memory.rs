@@ -15,6 +15,25 @@ impl World {
         self.pools.get_mut(&handle).ok_or(CUDA_ERROR_INVALID_HANDLE)
     }
 
+    fn default_pool(&mut self, gpu: usize) -> Outcome<usize> {
+        require(setting("SIM_POOLS", 1) == 1, CUDA_ERROR_NOT_SUPPORTED)?;
+        let gpu = self.healthy(gpu)?;
+        let handle = self.gpus[gpu].default_pool.unwrap_or_else(|| self.new_handle());
+        self.pools.entry(handle).or_insert(Pool { gpu, ..Pool::default() });
+        Ok(*self.gpus[gpu].default_pool.insert(handle))
+    }
+
+    /// Without a pool, the memory is from the default one of the stream's GPU.
+    fn allocate_async(&mut self, len: usize, pool: Option<usize>, stream: usize) -> Outcome<u64> {
+        let id = self.in_context_of(stream, |world| world.uncaptured(stream))?;
+        let gpu = self.stream(id).gpu;
+        let pool = pool.map_or_else(|| self.default_pool(gpu), Ok)?;
+        let address = self.allocate_from(pool, len)?;
+        let accesses = vec![Access { address, len, write: true }];
+        self.enqueue(id, Work::new("an allocation", accesses, false, |_, _| {}));
+        Ok(address)
+    }
+
     fn pool_attribute(&mut self, handle: usize, which: CUmemPool_attribute) -> Outcome<&mut usize> {
         let pool = self.pool(handle)?;
         match which {
@@ -99,12 +118,15 @@ entries! {
     fn cuMemFree(world, address: u64) { world.free_blocking(address, is_device_memory) }
 
     fn cuMemAllocFromPoolAsync(world, address: &mut u64, len: usize, pool: usize, stream: usize) {
-        let id = world.in_context_of(stream, |world| world.uncaptured(stream))?;
-        *address = world.allocate_from(pool, len)?;
-        let accesses = vec![Access { address: *address, len, write: true }];
-        world.enqueue(id, Work::new("an allocation", accesses, false, |_, _| {}));
-        Ok(())
+        put(address, world.allocate_async(len, Some(pool), stream)?)
     }
+
+    fn cuMemAllocAsync(world, address: &mut u64, len: usize, stream: usize) {
+        put(address, world.allocate_async(len, None, stream)?)
+    }
+
+    fn cuDeviceGetDefaultMemPool(world, pool: &mut usize, gpu: i32) { put(pool, world.default_pool(gpu as usize)?) }
+    fn cuDeviceGetMemPool(world, pool: &mut usize, gpu: i32) { put(pool, world.default_pool(gpu as usize)?) }
 
     fn cuMemFreeAsync(world, address: u64, stream: usize) {
         let id = world.in_context_of(stream, |world| world.uncaptured(stream))?;
