@@ -61,21 +61,11 @@ fn build_plonky3_benchmark(to: &Path) -> Result<()> {
     strip(path, to)
 }
 
-/// Links a C test with its library, but not yet with the CUDA half, which needs nvcc.
-fn link_in_part(library: &Path, name: &str, to: &Path) -> Result<()> {
-    let (include, test) = (format!("compat/{name}/include"), format!("compat/tests/{name}.c"));
-    let flags = [
-        "-O1",
-        "-fPIC",
-        "-r",
-        "-nostdlib",
-        "-Wl,--gc-sections,--undefined=main",
-        "-I",
-        &include,
-        &test,
-    ];
-    run(Command::new("cc").args(flags).arg(library).arg("-o").arg(to))?;
-    strip(to, to)
+/// Stages a drop-in's headers, and its archive as users get it. The host makes the shared library.
+fn package(archive: &Path, name: &str, stage: &Path) -> Result<()> {
+    let (built, out) = (archive.parent().context("no folder")?, stage.join("compat").join(name));
+    run(Command::new("compat/package").arg("--from").arg(built).arg(&out).arg(name))?;
+    Ok(fs::remove_file(out.join(format!("lib/libcudalane_{name}.so")))?)
 }
 
 pub fn write() -> Result<()> {
@@ -84,7 +74,8 @@ pub fn write() -> Result<()> {
     if dist.exists() {
         fs::remove_dir_all(&dist)?;
     }
-    for folder in ["tests", "examples", "compat", "peers/cudarc", "peers/sp1", "peers/sppark"] {
+    let peers = ["peers/cudarc", "peers/dropins", "peers/sp1", "peers/sppark"];
+    for folder in ["tests", "examples", "compat"].iter().chain(&peers) {
         fs::create_dir_all(stage.join(folder))?;
     }
 
@@ -120,8 +111,7 @@ pub fn write() -> Result<()> {
             ("bin", "cudarc-peer") => strip(&path, &stage.join("peers/cudarc/peer"))?,
             ("example", _) => strip(&path, &stage.join("examples").join(name))?,
             ("staticlib", _) if path.extension() == Some("a".as_ref()) => {
-                let name = name.trim_start_matches("cudalane_");
-                link_in_part(&path, name, &stage.join(format!("compat/{name}.o")))?;
+                package(&path, name.trim_start_matches("cudalane_"), &stage)?
             }
             _ => {}
         }
@@ -134,15 +124,18 @@ pub fn write() -> Result<()> {
 
     run(Command::new("sh").arg("bench/sppark/fetch.sh"))?;
     run(Command::new("sh").arg("bench/sp1/fetch.sh"))?;
+    run(Command::new("sh").arg("bench/dropins/fetch.sh"))?;
     for (sources, folder) in [
         ("bench/torch", "peers"),
         ("python/tests", "python"),
         ("bench/sppark/build.sh bench/sppark/peer.cu bench/sppark/sources", "peers/sppark"),
         ("bench/sp1/build.sh bench/sp1/peer.cu bench/sp1/sources", "peers/sp1"),
-        ("compat/tests/caller.h compat/tests/caller_gpu.cu", "compat"),
+        ("bench/dropins/build.sh bench/dropins/sides.h bench/dropins/sources", "peers/dropins"),
+        ("bench/dropins/sp1.cu bench/dropins/tfhe.cu bench/dropins/zksync.cu", "peers/dropins"),
+        ("compat/tests", "compat"),
         (
             "crates/cudalane/tests/runtime/kernels.cu crates/cudalane-ops/tests/ntt/bellman_cuda.txt",
-            "compat",
+            "compat/tests",
         ),
     ] {
         run(Command::new("cp").arg("-R").args(sources.split(' ')).arg(stage.join(folder)))?;

@@ -1,4 +1,4 @@
-//! A drop-in for the runtime functions of `tfhe-cuda-backend`. `cudalane_tfhe.h` describes each.
+//! A drop-in for the runtime functions of tfhe-rs's CUDA backend. `cudalane_tfhe.h` describes each.
 //!
 //! Every unsafe function here needs its streams to be live on the GPU that it is given, and its
 //! pointers to hold the size that it is given until the work has run.

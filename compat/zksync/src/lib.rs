@@ -1,4 +1,4 @@
-//! A drop-in for the runtime and NTT functions of bellman-cuda. `cudalane_zksync.h` describes each.
+//! A drop-in for the runtime, NTT and MSM functions of bellman-cuda. `cudalane_zksync.h` describes each.
 //!
 //! Every unsafe function here needs its handles to be live, and its pointers to hold the size that
 //! it is given until the work has run. C's structs of one pointer are passed as that pointer is.

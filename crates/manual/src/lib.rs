@@ -21,6 +21,7 @@ pages! {
     field: "docs/field.md",
     ntt: "docs/ntt.md",
     poseidon2: "docs/poseidon2.md",
+    migrating: "docs/migrating.md",
 }
 
 #[test]
