@@ -63,7 +63,6 @@ static void transforms(bc_mem_pool pool, bc_stream stream, const Number* input,
   }
 }
 
-#ifndef NO_MSM
 static void sums(bc_mem_pool pool, bc_stream stream, Affine* bases, Number* scalars,
                  unsigned log_len) {
   static Jacobian results[2][RESULTS];
@@ -75,7 +74,6 @@ static void sums(bc_mem_pool pool, bc_stream stream, Affine* bases, Number* scal
   CHECK(!is_zero(total(results[OURS]).z) &&
         same_point(total(results[ORIGINAL]), total(results[OURS])));
 }
-#endif
 
 int main(int argc, char** argv) {
   load(argc, argv);
@@ -106,10 +104,8 @@ int main(int argc, char** argv) {
   printf("%-50s %8.3f ms %8.3f ms\n", "zkSync: the first transform", first[ORIGINAL], first[OURS]);
   for (unsigned log_parts : {0, 2}) transforms(pool, stream, values, log_parts);
 
-#ifndef NO_MSM
   Affine* bases = allocate<Affine>(LEN);
   fill<<<1024, 128>>>(bases);
   for (Side side : SIDES) OK(side, msm_set_up);
   for (unsigned log_len : {16u, 20u, LOG_LEN}) sums(pool, stream, bases, values, log_len);
-#endif
 }

@@ -9,7 +9,8 @@
 
 enum { N = 8, BYTES = 32 * N, DEVICE = 0, KINDS = 3 };
 
-// In zksync_parts.c.
+// In zksync_msm.c and zksync_parts.c.
+void checks_the_msm(bc_mem_pool pool, bc_stream stream, bool at_length);
 void checks_the_parts(void);
 
 static void count(void* counter) { ++*(int*)counter; }
@@ -144,14 +145,17 @@ static void survives_resets(void) {
       OK(bc_mem_pool_create(&pool, 0));
     }
     if (round < 2) OK(ntt_set_up());
+    if (round < 2) OK(msm_set_up());
     OK(bc_stream_create(&stream, true));
     OK(bc_event_create(&event, true, true));
     OK(bc_malloc_from_pool_async(&memory, 64 << 20, pool, stream));
     CHECK(caller_pool_reserved(pool.handle) >= 64 << 20);
     OK(bc_free_async(memory, stream));
     transforms(pool, stream, event);
+    checks_the_msm(pool, stream, false);
     OK(bc_mem_pool_destroy(pool));
     if (round == 1) OK(ntt_tear_down());
+    if (round == 1) OK(msm_tear_down());
   }
 }
 
@@ -200,6 +204,7 @@ int main(void) {
   asks_and_times(first);
   uses_plain_memory(first);
   transforms(pool, first, event);
+  checks_the_msm(pool, first, true);
   OK(bc_event_destroy(event));
   OK(bc_stream_destroy(first));
   OK(bc_stream_destroy(second));

@@ -1,4 +1,4 @@
-// libcudalane_zksync: the runtime and NTT functions of bellman-cuda.
+// libcudalane_zksync: the runtime, NTT and MSM functions of bellman-cuda.
 //
 // Each handle is CUDA's own stream, event or pool.
 #pragma once
@@ -116,6 +116,34 @@ bc_error ntt_execute_async(ntt_configuration configuration);
 // device needs access to every part's outputs, or to its pool if those are on the host.
 bc_error ntt_execute_async_multigpu(const ntt_configuration* configurations, const int* dev_ids,
                                     unsigned log_n_devs);
+
+// A multi-scalar multiplication on BN254's G1. Every number is in Montgomery form.
+typedef struct msm_configuration {
+  // For temporary memory. A null handle means cudalane's default pool.
+  bc_mem_pool mem_pool;
+  bc_stream stream;
+  // Each is device, pinned or pageable memory. A base is x and y, which are 0 for the identity.
+  void* bases;
+  void* scalars;
+  // 254 points in Jacobian coordinates. The answer is the sum of 2^i times point i. Here the first
+  // is the whole answer, and each other is the identity, whose z is 0.
+  void* results;
+  unsigned log_scalars_count;
+  // As for a transform.
+  bc_event h2d_copy_finished;
+  bc_host_fn h2d_copy_finished_callback;
+  void* h2d_copy_finished_callback_data;
+  bc_event d2h_copy_finished;
+  bc_host_fn d2h_copy_finished_callback;
+  void* d2h_copy_finished_callback_data;
+} msm_configuration;
+
+// Loads the current device's kernels, which the first multiplication otherwise does.
+bc_error msm_set_up(void);
+// Does nothing: no memory is kept between calls.
+bc_error msm_tear_down(void);
+// It also prints the cause of a failure. The stream may not be in a capture.
+bc_error msm_execute_async(msm_configuration configuration);
 
 #ifdef __cplusplus
 }

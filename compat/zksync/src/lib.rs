@@ -7,6 +7,7 @@
 
 mod execution;
 mod memory;
+mod msm;
 mod ntt;
 mod pools;
 
