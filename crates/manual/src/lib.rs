@@ -25,6 +25,7 @@ pages! {
     ntt: "docs/ntt.md",
     msm: "docs/msm.md",
     poseidon2: "docs/poseidon2.md",
+    migrating: "docs/migrating.md",
 }
 
 #[test]
