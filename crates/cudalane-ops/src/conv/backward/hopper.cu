@@ -1,24 +1,24 @@
 // The filters' gradient in f32, as an implicit GEMM on wgmma with three TF32 products.
 //
-// A block makes TILE_WEIGHTS weights of TILE_OUTPUTS filters, summed over one split of the pixels,
-// which it takes 32 at a time. Each of four producer warps owns a stage of the ring. It splits the
-// output's gradient into that, and notes where each pixel's window lies. Two consumer warpgroups
-// gather the input under their weights straight into registers, one stage ahead.
+// conv_split_gradient cuts the pixels into stages of 32. For each it splits the output's gradient
+// into the tiles that wgmma reads, and notes where each pixel's window lies. A block of
+// conv_filter_gradient then makes TILE_WEIGHTS weights of TILE_OUTPUTS filters, summed over one
+// split of the stages. TMA streams those through a ring, and two warpgroups gather the input under
+// their weights straight into registers, one stage ahead.
 //
 // The tensor cores truncate as they add, so each stage's product is added in ordinary registers.
 //
 // The build defines TILE_OUTPUTS.
 
-#include "barrier.cuh"
 #include "divisor.cuh"
 #include "split_tf32.cuh"
-#include "wgmma_registers.cuh"
+#include "tma.cuh"
 #include "wgmma_tf32.cuh"
 
 constexpr int CONSUMERS = 2 * WARPGROUP;
 constexpr int THREADS = CONSUMERS + WARPGROUP;
 constexpr int TILE_WEIGHTS = 2 * WGMMA_ROWS;
-constexpr int STAGES = WARPGROUP / WARP;
+constexpr int STAGES = 4;
 constexpr int STAGE_PIXELS = WARP;
 constexpr int STEPS = STAGE_PIXELS / WGMMA_TF32_DEPTH;
 constexpr int SUMS = TILE_OUTPUTS / 2;
@@ -36,9 +36,10 @@ struct Layer {
   Divisor plane, width, taps, filter_width, inputs;
   Side y, x;
   // `outputs` and `k` are those of one group.
-  int groups, outputs, k, pixels, split_pixels, channels_last;
+  int groups, outputs, k, pixels, split_stages, channels_last;
 
   __device__ __forceinline__ int input_plane() const { return y.input * x.input; }
+  __device__ __forceinline__ int output_tiles() const { return ceil_div(outputs, TILE_OUTPUTS); }
   __device__ __forceinline__ int channels() const { return groups * int(inputs.value); }
   __device__ __forceinline__ int position_stride() const { return channels_last ? channels() : 1; }
 };
@@ -49,6 +50,12 @@ struct alignas(8) Window {
   u32 mask;
 };
 
+// One stage of one tile of filters. The workspace is [stage][group][tile].
+struct alignas(16) Stage {
+  u8 parts[2][PART_BYTES];
+  Window windows[STAGE_PIXELS];
+};
+
 struct Shared {
   u8 parts[STAGES][2][PART_BYTES];
   Window windows[STAGES][STAGE_PIXELS];
@@ -56,16 +63,18 @@ struct Shared {
 };
 
 struct Tile {
-  int group, first_output, first_weight, first_pixel, end_pixel;
+  int group, first_output, first_weight, first_stage, stages;
+  // Its place among the tiles of filters of all groups.
+  int index;
 
   __device__ __forceinline__ explicit Tile(const Layer& layer) {
     const int weight_tiles = ceil_div(layer.k, TILE_WEIGHTS);
-    const int output_tiles = ceil_div(layer.outputs, TILE_OUTPUTS);
+    index = blockIdx.x / weight_tiles;
     first_weight = blockIdx.x % weight_tiles * TILE_WEIGHTS;
-    first_output = blockIdx.x / weight_tiles % output_tiles * TILE_OUTPUTS;
-    group = blockIdx.x / weight_tiles / output_tiles;
-    first_pixel = blockIdx.y * layer.split_pixels;
-    end_pixel = first_pixel + min(layer.split_pixels, layer.pixels - first_pixel);
+    first_output = index % layer.output_tiles() * TILE_OUTPUTS;
+    group = index / layer.output_tiles();
+    first_stage = blockIdx.y * layer.split_stages;
+    stages = min(layer.split_stages, ceil_div(layer.pixels, STAGE_PIXELS) - first_stage);
   }
 };
 
@@ -86,74 +95,63 @@ __device__ __forceinline__ Window window_at(const Layer& layer, int image, int p
           taps_inside(layer.y, y) | taps_inside(layer.x, x) << MASK_COLUMNS};
 }
 
-__device__ __forceinline__ void prefetch(const float* address) {
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+// A block makes one Stage, and a warp 32 of its filters. A lane reads one pixel of all of those in
+// NCHW, and all pixels of one in NHWC.
+extern "C" __global__ void __launch_bounds__(TILE_OUTPUTS)
+    conv_split_gradient(const float* d_output, Stage* stages, const Layer layer) {
+  allow_next_kernel();
+  const int lane = threadIdx.x % WARP, plane = layer.plane.value;
+  const int tiles = layer.groups * layer.output_tiles(), index = blockIdx.x % tiles;
+  const int first_pixel = blockIdx.x / tiles * STAGE_PIXELS;
+  const int first_output = index % layer.output_tiles() * TILE_OUTPUTS + threadIdx.x - lane;
+  const int pixels = layer.pixels - first_pixel, filters = layer.outputs - first_output;
+  const i64 filter = index / layer.output_tiles() * layer.outputs + first_output;
+  const i64 all_outputs = layer.groups * layer.outputs;
+  int image = first_pixel + min(lane, pixels - 1);
+  const int position = layer.plane.take(image);
+
+  const float* from =
+      d_output + (layer.channels_last ? first_pixel * all_outputs + filter + lane
+                                      : (image * all_outputs + filter) * plane + position);
+  const i64 step = layer.channels_last ? all_outputs : plane;
+  const int count =
+      layer.channels_last ? (lane < filters ? pixels : 0) : (lane < pixels ? filters : 0);
+  float x[WARP];
+#pragma unroll
+  for (int i = 0; i < WARP; ++i) x[i] = i < count ? from[i * step] : 0.0f;
+
+  Stage& stage = stages[blockIdx.x];
+  if (threadIdx.x < WARP)
+    stage.windows[lane] = lane < pixels ? window_at(layer, image, position) : Window{};
+  if (layer.channels_last) {
+    __shared__ float turned[TILE_OUTPUTS / WARP][WARP][WARP + 1];
+#pragma unroll
+    for (int i = 0; i < WARP; ++i) turned[threadIdx.x / WARP][lane][i] = x[i];
+    __syncwarp();
+#pragma unroll
+    for (int i = 0; i < WARP; ++i) x[i] = turned[threadIdx.x / WARP][i][lane];
+  }
+#pragma unroll
+  for (int i = 0; i < WARP; ++i) {
+    const int at =
+        (threadIdx.x - lane + i) * SWIZZLE_ROW_BYTES + swizzled_offset(i, lane / 4) + lane % 4 * 4;
+    split_tf32(x[i], reinterpret_cast<float&>(stage.parts[0][at]),
+               reinterpret_cast<float&>(stage.parts[1][at]));
+  }
 }
 
-// Fills one stage again and again. A lane reads one pixel of 32 filters at a time in NCHW, and 32
-// pixels of one filter in NHWC.
-__device__ __forceinline__ void produce(Shared& shared, const float* d_output, const Layer& layer,
+__device__ __forceinline__ void produce(Shared& shared, const Stage* stages, const Layer& layer,
                                         const Tile& tile) {
-  const int stage = threadIdx.x % WARPGROUP / WARP, lane = threadIdx.x % WARP;
-  const int all_outputs = layer.groups * layer.outputs, plane = layer.plane.value;
-  const int first_filter = tile.group * layer.outputs + tile.first_output;
-  const int filters = min(layer.outputs - tile.first_output, TILE_OUTPUTS);
-  u32 parity = 1;
+  const i64 tiles = layer.groups * layer.output_tiles();
+  const Stage* from = stages + tile.first_stage * tiles + tile.index;
+  RingPosition<STAGES> at;
 #pragma unroll 1
-  for (int first = tile.first_pixel + stage * STAGE_PIXELS; first < tile.end_pixel;
-       first += STAGES * STAGE_PIXELS, parity ^= 1) {
-    const int pixels = min(tile.end_pixel - first, STAGE_PIXELS);
-    int image = first + min(lane, pixels - 1);
-    const int position = layer.plane.take(image);
-    Window window = window_at(layer, image, position);
-    if (lane >= pixels) window.mask = 0;
-
-    // This lane's pixel of the first filter, and the distance to the next filter's.
-    const int own = layer.channels_last ? (image * plane + position) * all_outputs + first_filter
-                                        : (image * all_outputs + first_filter) * plane + position;
-    const int filter_stride = layer.channels_last ? 1 : plane;
-    const int ends[] = {__shfl_sync(ALL_LANES, own, 0), __shfl_sync(ALL_LANES, own, WARP - 1)};
-#pragma unroll 1
-    for (int filter = 0; filter < filters; filter += WARP) {
-      const int down = min(filter + lane, filters - 1) * filter_stride;
-      prefetch(d_output + (layer.channels_last ? own + filter : ends[0] + down));
-      if (!layer.channels_last) prefetch(d_output + ends[1] + down);
-    }
-    shared.empty[stage].wait(parity);
-    shared.windows[stage][lane] = window;
-
-#pragma unroll 1
-    for (int filter = 0; filter < TILE_OUTPUTS; filter += WARP) {
-      const float* from =
-          d_output + (layer.channels_last ? ends[0] + filter + lane : own + i64(filter) * plane);
-      const int step = layer.channels_last ? all_outputs : plane;
-      const int count = layer.channels_last ? (filter + lane < filters ? pixels : 0)
-                                            : (lane < pixels ? filters - filter : 0);
-      float x[WARP];
-#pragma unroll
-      for (int i = 0; i < WARP; ++i) x[i] = i < count ? __ldcg(from + i64(i) * step) : 0.0f;
-      u8* rows = shared.parts[stage][0] + filter * SWIZZLE_ROW_BYTES;
-      if (layer.channels_last) {
-#pragma unroll
-        for (int i = 0; i < WARP; i += 4) {
-          float4 hi, lo;
-          split_tf32(x[i], hi.x, lo.x), split_tf32(x[i + 1], hi.y, lo.y);
-          split_tf32(x[i + 2], hi.z, lo.z), split_tf32(x[i + 3], hi.w, lo.w);
-          u8* place = rows + lane * SWIZZLE_ROW_BYTES + swizzled_offset(lane, i / 4);
-          *reinterpret_cast<float4*>(place) = hi;
-          *reinterpret_cast<float4*>(place + PART_BYTES) = lo;
-        }
-      } else {
-#pragma unroll
-        for (int i = 0; i < WARP; ++i) {
-          u8* place = rows + i * SWIZZLE_ROW_BYTES + swizzled_offset(i, lane / 4) + lane % 4 * 4;
-          split_tf32(x[i], *reinterpret_cast<float*>(place),
-                     *reinterpret_cast<float*>(place + PART_BYTES));
-        }
-      }
-    }
-    publish_to_wgmma();
-    shared.full[stage].arrive();
+  for (int left = tile.stages; left > 0; --left, from += tiles, at.advance()) {
+    Mbarrier& full = shared.full[at.stage];
+    shared.empty[at.stage].wait(at.parity ^ 1);
+    full.arrive_expecting(sizeof(Stage));
+    copy_bulk(shared_address(shared.parts[at.stage]), from->parts, sizeof(from->parts), full);
+    copy_bulk(shared_address(shared.windows[at.stage]), from->windows, sizeof(from->windows), full);
   }
 }
 
@@ -194,7 +192,7 @@ __device__ __forceinline__ void consume(Shared& shared, const float* input, floa
   };
   gather();
 #pragma unroll 1
-  for (int left = tile.end_pixel - tile.first_pixel; left > 0; left -= STAGE_PIXELS) {
+  for (int left = tile.stages; left > 0; --left) {
     float hi[STEPS][4], lo[STEPS][4], part[SUMS];
 #pragma unroll
     for (int step = 0; step < STEPS; ++step) {
@@ -216,7 +214,7 @@ __device__ __forceinline__ void consume(Shared& shared, const float* input, floa
     }
     wgmma_commit();
     ahead.advance();
-    if (left > STAGE_PIXELS) gather();
+    if (left > 1) gather();
     wgmma_wait<0>(part);
 #pragma unroll
     for (int step = 0; step < STEPS; ++step) pin_registers(hi[step]), pin_registers(lo[step]);
@@ -237,21 +235,22 @@ __device__ __forceinline__ void consume(Shared& shared, const float* input, floa
 
 // `sums` is [split][filter][weight].
 extern "C" __global__ void __launch_bounds__(THREADS, 1)
-    conv_filter_gradient(const float* input, const float* d_output, float* sums,
-                         const Layer layer) {
+    conv_filter_gradient(const float* input, const Stage* stages, float* sums, const Layer layer) {
   extern __shared__ __align__(SWIZZLE_ALIGNMENT) u8 shared_bytes[];
   Shared& shared = *reinterpret_cast<Shared*>(shared_bytes);
   if (threadIdx.x < STAGES) {
-    shared.full[threadIdx.x].init(WARP);
+    shared.full[threadIdx.x].init(1);
     shared.empty[threadIdx.x].init(CONSUMERS);
+    publish_mbarriers();
   }
   __syncthreads();
+  wait_for_previous_kernel();
   const Tile tile(layer);
   if (warp_uniform(threadIdx.x >= CONSUMERS ? 1 : 0)) {
-    release_registers<72>();
-    produce(shared, d_output, layer, tile);
+    release_registers<40>();
+    if (threadIdx.x == CONSUMERS) produce(shared, stages, layer, tile);
   } else {
-    claim_registers<216>();
+    claim_registers<232>();
     consume(shared, input, sums, layer, tile);
   }
 }

@@ -24,6 +24,8 @@ const STAGES_OF_OVERHEAD: usize = 8;
 /// A longer running sum in f32 would lose more than the products do.
 const MOST_STAGES: usize = 256;
 const MOST_SPLITS: usize = u16::MAX as usize;
+/// Of the split gradient, and of the partial sums.
+const MOST_BYTES: usize = 512 << 20;
 const MOST_SUMS: usize = 64 << 20;
 
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -50,12 +52,16 @@ struct Layer {
     outputs: u32,
     k: u32,
     pixels: u32,
-    split_pixels: u32,
+    split_stages: u32,
     channels_last: u32,
 }
 
+fn stage_bytes(outputs: usize) -> usize {
+    STAGE_PIXELS * (2 * outputs * size_of::<f32>() + 8)
+}
+
 fn shared_bytes(outputs: usize) -> usize {
-    STAGES * (STAGE_PIXELS * (2 * outputs * size_of::<f32>() + 8) + 16)
+    STAGES * (stage_bytes(outputs) + 16)
 }
 
 pub static UNITS: LazyLock<[Unit; 2]> = LazyLock::new(|| {
@@ -65,7 +71,7 @@ pub static UNITS: LazyLock<[Unit; 2]> = LazyLock::new(|| {
         twin!(Side { input, filter, stride, padding, dilation }),
         twin!(Layer {
             plane, width, taps, filter_width, inputs, y, x, groups, outputs, k, pixels,
-            split_pixels, channels_last,
+            split_stages, channels_last,
         }),
     ];
     TILE_OUTPUTS.map(|outputs| {
@@ -76,6 +82,7 @@ pub static UNITS: LazyLock<[Unit; 2]> = LazyLock::new(|| {
             .expects("TILE_WEIGHTS", TILE_WEIGHTS)
             .expects("STAGE_PIXELS", STAGE_PIXELS)
             .expects("MASK_COLUMNS", MASK_COLUMNS)
+            .expects("sizeof(Stage)", stage_bytes(outputs))
             .expects("sizeof(Shared)", shared_bytes(outputs))
     })
 });
@@ -84,7 +91,8 @@ pub static UNITS: LazyLock<[Unit; 2]> = LazyLock::new(|| {
 pub struct Plan {
     problem: Problem,
     variant: usize,
-    tiles: usize,
+    /// Of filters.
+    output_tiles: usize,
     split: SplitK,
 }
 
@@ -107,9 +115,8 @@ impl Plan {
         }
         let [narrow, wide] = TILE_OUTPUTS.map(|tile| bank.outputs.next_multiple_of(tile));
         let variant = usize::from(2 * wide < 3 * narrow);
-        let tiles = bank.groups
-            * bank.k.div_ceil(TILE_WEIGHTS)
-            * bank.outputs.div_ceil(TILE_OUTPUTS[variant]);
+        let output_tiles = bank.groups * bank.outputs.div_ceil(TILE_OUTPUTS[variant]);
+        let tiles = output_tiles * bank.k.div_ceil(TILE_WEIGHTS);
         let stages = problem.pixels().div_ceil(STAGE_PIXELS);
         let most = (MOST_SUMS / (bank.channels() * bank.k)).clamp(1, MOST_SPLITS);
         let fewest = stages.div_ceil(MOST_STAGES);
@@ -118,8 +125,10 @@ impl Plan {
             waves * (stages.div_ceil(*splits) + STAGES_OF_OVERHEAD)
         };
         let splits = (fewest..=most.min(fewest + target.multiprocessors)).min_by_key(time)?;
-        let split = SplitK::new(problem.pixels(), splits, STAGE_PIXELS);
-        (tiles <= i32::MAX as usize).then_some(Self { problem, variant, tiles, split })
+        let split = SplitK::new(stages, splits, 1);
+        let fits = stages * output_tiles * stage_bytes(TILE_OUTPUTS[variant]) <= MOST_BYTES
+            && tiles <= i32::MAX as usize;
+        fits.then_some(Self { problem, variant, output_tiles, split })
     }
 
     /// Queues the partial sums, which are `[split][filter][weight]`.
@@ -132,7 +141,8 @@ impl Plan {
         input: View<f32>,
         d_output: View<f32>,
     ) -> Result<Buffer<f32>> {
-        let Self { problem: problem @ Problem { batch, bank, y, x }, variant, tiles, split } = self;
+        let Self { problem: problem @ Problem { batch, bank, y, x }, variant, output_tiles, split } =
+            self;
         let inputs = batch * bank.groups * bank.inputs * problem.input_plane();
         assert_eq!([input.len(), d_output.len()], [inputs, problem.outputs()]);
         let side = |Axis { input, filter, stride, padding, dilation, .. }| {
@@ -150,17 +160,29 @@ impl Plan {
             outputs: bank.outputs as u32,
             k: bank.k as u32,
             pixels: problem.pixels() as u32,
-            split_pixels: split.k_per_split as u32,
+            split_stages: split.k_per_split as u32,
             channels_last: bank.channels_last.into(),
         };
-        let kernel = jit::load(stream.device(), &UNITS[variant], "conv_filter_gradient")?;
-        let grid = Grid::new((tiles, split.splits), THREADS)
-            .shared_memory(shared_bytes(TILE_OUTPUTS[variant]));
-        // SAFETY: the arrays have the problem's sizes, which `new` held to the kernel's limits, and the
-        // kernel writes every sum.
+        let load = |entry| jit::load(stream.device(), &UNITS[variant], entry);
+        let (tile, count) =
+            (TILE_OUTPUTS[variant], problem.pixels().div_ceil(STAGE_PIXELS) * output_tiles);
+        let grid = Grid::new((output_tiles * bank.k.div_ceil(TILE_WEIGHTS), split.splits), THREADS);
+        let grid = grid.shared_memory(shared_bytes(tile)).overlap_previous(true);
+        // SAFETY: the arrays have the problem's sizes, which `new` held to the kernels' limits. Each
+        // kernel writes all of its workspace, and the second first waits.
         unsafe {
+            let mut stages = stream.uninit::<u8>(count * stage_bytes(tile))?;
             let mut sums = stream.uninit(split.splits * bank.channels() * bank.k)?;
-            stream.launch(&kernel, grid, (input, d_output, &mut sums, Value(layer)))?;
+            stream.launch(
+                &load("conv_split_gradient")?,
+                Grid::new(count, tile),
+                (d_output, &mut stages, Value(layer)),
+            )?;
+            stream.launch(
+                &load("conv_filter_gradient")?,
+                grid,
+                (input, &stages, &mut sums, Value(layer)),
+            )?;
             Ok(sums)
         }
     }

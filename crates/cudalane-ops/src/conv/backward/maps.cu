@@ -33,7 +33,7 @@ __device__ __forceinline__ void permute(const From* from, To* to, const Permutat
       offsets[b] += rest * map.strides[0];
     }
     double sums[BATCH] = {};
-#pragma unroll 4
+#pragma unroll 8
     for (i64 part = 0; part < map.len; part += map.count) {
       From terms[BATCH] = {};
 #pragma unroll

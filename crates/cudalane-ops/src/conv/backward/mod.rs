@@ -1,7 +1,7 @@
 //! The backward pass: its arrays and their checks.
 //!
 //! Each gradient is made of the forward operations and the copies of `maps`, so it runs on every
-//! device and family, and has their accuracy. `hopper` makes the filters' in f32 without a copy.
+//! device and family, and has their accuracy. `hopper` makes the filters' in f32 without a copy of the windows.
 
 mod hopper;
 mod maps;
@@ -57,8 +57,8 @@ impl<'a, T: Float> ConvGradients<'a, T> {
 impl Conv {
     /// Queues the gradients of X ⋆ W + bias, for an `input` of this `shape`.
     ///
-    /// The results repeat bit for bit. The workspace comes from the stream's pool. It holds the
-    /// windows of as many images as fit in 256 MiB, or of one.
+    /// The results repeat bit for bit. The workspace comes from the stream's pool. It is under 1 GiB
+    /// beside a few copies of the filters, unless the windows of one image take more.
     ///
     /// ```
     /// use cudalane_ops::{Conv, ConvGradients};

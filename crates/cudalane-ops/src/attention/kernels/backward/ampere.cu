@@ -118,12 +118,12 @@ struct Engine {
 
 extern "C" __global__ void __launch_bounds__(THREADS, 2)
     attention_backward(const Problem problem, const Arrays arrays, const SplitPair* pairs,
-                       const Balance* balances, const uint3 blocks, u32 section_heads) {
+                       Balances* balances, const uint3 blocks, u32 section_heads) {
   extern __shared__ __align__(16) u8 shared_bytes[];
   Shared& shared = *reinterpret_cast<Shared*>(shared_bytes);
   const Task task(problem, GROUPS, blocks, section_heads);
   wait_for_previous_kernel();
-  if (!balances[task.head].holds()) return;
+  if (!balances->admit(task.head)) return;
   if (threadIdx.x == 0) shared.head = Head(problem, task.head);
   __syncthreads();
 

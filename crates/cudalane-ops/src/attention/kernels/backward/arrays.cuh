@@ -151,3 +151,19 @@ struct Balance {
     return !__any_sync(ALL_LANES, is_faint(words[lane]) || is_faint(words[WARP + lane]));
   }
 };
+
+// A word that is set if any head's balance fails, and then the balance of each.
+struct Balances {
+  u32 any_fails;
+
+  __device__ __forceinline__ Balance& of(u64 head) const {
+    return reinterpret_cast<Balance*>(const_cast<Balances*>(this) + 1)[head];
+  }
+
+  // Whether the tensor cores do this head. A whole warp calls this.
+  __device__ __forceinline__ bool admit(u64 head) {
+    if (of(head).holds()) return true;
+    any_fails = 1;
+    return false;
+  }
+};

@@ -98,7 +98,7 @@ __device__ __forceinline__ void produce(Shared& shared, const SplitPair* kept, u
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1)
     attention_backward(const Problem problem, const Arrays arrays, const SplitPair* pairs,
-                       const Balance* balances, const uint3 blocks, u32 section_heads) {
+                       Balances* balances, const uint3 blocks, u32 section_heads) {
   extern __shared__ __align__(SWIZZLE_ALIGNMENT) u8 shared_bytes[];
   Shared& shared = *reinterpret_cast<Shared*>(shared_bytes);
   const Task task(problem, GROUPS, blocks, section_heads);
@@ -114,7 +114,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
   }
   __syncthreads();
   wait_for_previous_kernel();
-  if (!balances[task.head].holds()) return;
+  if (!balances->admit(task.head)) return;
 
   const Side side = kept_side(task.gives);
   const Span tiles = tiles_met(problem, shared.head, side, task.first_tile * TILE, GROUPS * TILE);

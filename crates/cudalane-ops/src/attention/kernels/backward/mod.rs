@@ -192,7 +192,7 @@ fn launch(
         let head_bytes = pairs_of_head(problem) * variant.pair_bytes;
         // SAFETY: attention_split writes all of it.
         let mut pairs = unsafe { stream.uninit::<u8>(problem.heads * head_bytes)? };
-        let balances = balances.insert(stream.zeros::<u32>(problem.heads * BALANCE_WORDS)?);
+        let balances = balances.insert(stream.zeros::<u32>(1 + problem.heads * BALANCE_WORDS)?);
 
         let fuses = variant.subtiles == 1;
         let blocks = [
@@ -212,21 +212,30 @@ fn launch(
         unsafe {
             let made = (argument, arrays, &mut pairs, &mut *balances, Implicit(read));
             stream.launch(&split, splits, made)?;
-            let arguments = (argument, arrays, &pairs, &*balances, blocks, section_heads, all);
+            let arguments = (argument, arrays, &pairs, balances, blocks, section_heads, all);
             stream.launch(&sweep, sweeps, arguments)?;
         }
     }
 
-    let key_tiles = count(wants_k || wants_v, problem.keys, 1);
+    let (row_tiles, key_tiles) =
+        (count(true, problem.rows, 1), count(wants_k || wants_v, problem.keys, 1));
     let tiles = key_tiles + count(wants_q, problem.rows, 1);
-    // After the tensor cores, most blocks would find nothing to do.
-    let most = if balances.is_some() { 8 * target.multiprocessors } else { MAX_BLOCKS };
-    let blocks = problem.heads.saturating_mul(tiles).min(most);
-    let grid = Grid::new((blocks, problem.channels().div_ceil(TILED_CHANNELS)), TILED_THREADS);
-    let kernel =
-        jit::load(stream.device(), &TILED[problem.element as usize], "attention_backward")?;
-    let (tiles, all) = (Value(Divisor::new(tiles.max(1))), Implicit((read, written)));
-    let arguments = (argument, arrays, balances.as_ref(), tiles, key_tiles as u32, all);
-    // SAFETY: the arguments match tiled.cu, which stays within the arrays that were checked.
-    unsafe { stream.launch(&kernel, grid, arguments) }
+    // After the tensor cores, most calls have nothing left to do.
+    let most = if balances.is_some() { 2 * target.multiprocessors } else { MAX_BLOCKS };
+    let grid = |tiles: usize, chunks| {
+        Grid::new((problem.heads.saturating_mul(tiles).min(most), chunks), TILED_THREADS)
+    };
+    let tasks = |tiles: usize| Value(Divisor::new(tiles.max(1)));
+    let load = |entry| jit::load(stream.device(), &TILED[problem.element as usize], entry);
+    let (balances, chunks) = (balances.as_ref(), problem.channels().div_ceil(TILED_CHANNELS));
+    // SAFETY: the arguments match tiled.cu, which stays within the arrays that were checked. Its first
+    // kernel writes each share that its second reads.
+    unsafe {
+        let mut shares = stream.uninit::<f32>(problem.heads * problem.rows)?;
+        let arguments = (argument, arrays, balances, &mut shares, tasks(row_tiles), Implicit(read));
+        stream.launch(&load("attention_shares")?, grid(row_tiles, 1), arguments)?;
+        let all = Implicit((read, written));
+        let arguments = (argument, arrays, balances, &shares, tasks(tiles), key_tiles as u32, all);
+        stream.launch(&load("attention_backward")?, grid(tiles, chunks), arguments)
+    }
 }

@@ -77,7 +77,7 @@ __device__ __forceinline__ void load_octet(float (&x)[8], const T* row, u32 chan
 // Block (x, y) makes factor y of pair x. `balances` starts as zeros.
 extern "C" __global__ void __launch_bounds__(SPLIT_THREADS)
     attention_split(const Problem problem, const Arrays arrays, SplitPair* pairs,
-                    Balance* balances) {
+                    Balances* balances) {
   allow_next_kernel();
   const u32 row_tiles = tiles_of(problem, QUERIES), tiles = row_tiles + tiles_of(problem, KEYS);
   const u32 index = blockIdx.x / tiles, within = blockIdx.x % tiles;
@@ -143,6 +143,7 @@ extern "C" __global__ void __launch_bounds__(SPLIT_THREADS)
     seen |= __shfl_xor_sync(ALL_LANES, seen, distance);
   }
   if (threadIdx.x % WARP < SPLIT_LANES) {
-    atomicOr(&balances[index].words[(2 * side + factor) * Balance::WORDS_PER_INPUT + octet], seen);
+    atomicOr(&balances->of(index).words[(2 * side + factor) * Balance::WORDS_PER_INPUT + octet],
+             seen);
   }
 }

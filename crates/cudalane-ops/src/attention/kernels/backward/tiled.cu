@@ -2,6 +2,9 @@
 //
 // A task is one tile of one side, and BLOCK_CHANNELS channels of its gradients. Each product goes
 // through shared memory TILE channels at a time, and a thread holds 4 x 4 of its result.
+//
+// The forward pass may have rounded its scores another way, and its log-sum-exp carries that. So a
+// first launch sums each row's weights as they come out here, and the second divides by that.
 
 #include "arrays.cuh"
 
@@ -16,7 +19,7 @@ using Square = float[TILE][TILE + 4];
 
 struct Shared {
   alignas(16) Square kept, streamed;
-  float log_sum_exp[TILE], delta[TILE];
+  float log_sum_exp[TILE], delta[TILE], share[TILE];
 };
 
 // A thread's rows of a product, and its columns of the scores.
@@ -32,6 +35,7 @@ struct Block {
   const Arrays& arrays;
   const Head head;
   Shared& shared;
+  float* shares;  // One over the sum of the weights, for each of this head's rows.
 
   // `is_cleaned` makes zeros of what is not finite, so that a weight of zero hides it.
   __device__ __forceinline__ void load(Square& square, Side side, Factor factor, u32 first,
@@ -65,6 +69,7 @@ struct Block {
     if (threadIdx.x % 4 > 0) return;
     shared.delta[threadIdx.x / 4] = delta;
     shared.log_sum_exp[threadIdx.x / 4] = log_sum_exp_of(problem, head, row);
+    shared.share[threadIdx.x / 4] = row < head.rows(problem) ? shares[row] : 0.0f;
   }
 
   // The products of one factor's kept rows with its streamed ones.
@@ -138,6 +143,37 @@ struct Block {
     }
   }
 
+  __device__ __forceinline__ void sum_weights(u32 kept) const {
+    double totals[4] = {};
+    const Span tiles = tiles_met(problem, head, QUERIES, kept, TILE);
+#pragma unroll 1
+    for (u32 streamed = tiles.begin * TILE; streamed < tiles.end * TILE; streamed += TILE) {
+      float scores[16] = {}, unused[16] = {};
+      multiply(scores, QUERIES, FIRST, kept, streamed);
+#pragma unroll
+      for (float& score : scores) score *= problem.scale;
+      const u32 hidden = adjust<4, 4>(
+          problem, head, scores, unused, [&](int r) { return kept + own_row(r); },
+          [&](int k) { return streamed + own_column(k); }, [](int r, int k) { return 4 * r + k; });
+#pragma unroll
+      for (int r = 0; r < 4; ++r) {
+        const float log_sum_exp = log_sum_exp_of(problem, head, kept + own_row(r));
+        float part = 0.0f;
+#pragma unroll
+        for (int i = 4 * r; i < 4 * r + 4; ++i) {
+          part += hidden >> i & 1 ? 0.0f : weight_of(scores[i], log_sum_exp);
+        }
+        totals[r] += part;
+      }
+    }
+#pragma unroll
+    for (int r = 0; r < 4; ++r) {
+      const float total = lanes_sum(totals[r], ACROSS);
+      if (threadIdx.x % ACROSS > 0 || kept + own_row(r) >= head.rows(problem)) continue;
+      shares[kept + own_row(r)] = total == 0.0f ? 0.0f : 1.0f / total;
+    }
+  }
+
   template <Side SIDE>
   __device__ __forceinline__ void run(u32 kept, u32 first_channel) const {
     float of_first[CHUNKS][16] = {}, of_second[CHUNKS][16] = {};
@@ -168,7 +204,8 @@ struct Block {
       for (int i = 0; i < 16; ++i) {
         // dO is cleaned, so δ has to bring in what was not finite there.
         const float weight =
-            weight_of(scores[i], shared.log_sum_exp[query(i)]) + 0.0f * shared.delta[query(i)];
+            weight_of(scores[i], shared.log_sum_exp[query(i)]) * shared.share[query(i)] +
+            0.0f * shared.delta[query(i)];
         scores[i] = hidden >> i & 1 ? 0.0f : weight;
         slopes[i] = hidden >> i & 1 ? 0.0f : weight * slopes[i];
       }
@@ -180,23 +217,39 @@ struct Block {
   }
 };
 
-// A head has `key_tiles` tasks, and then the rest of `tiles` for its rows. With `balances`, only
-// the heads that the tensor cores left are done.
-extern "C" __global__ void __launch_bounds__(THREADS, 2)
-    attention_backward(const Problem problem, const Arrays arrays, const Balance* balances,
-                       const Divisor tiles, u32 key_tiles) {
+// Calls work(block, task) for each of every head's `tasks`. With `balances`, it does only the heads
+// that the tensor cores left.
+template <typename Work>
+__device__ __forceinline__ void for_each_task(const Problem& problem, const Arrays& arrays,
+                                              const Balances* balances, float* shares,
+                                              const Divisor& tasks, Work work) {
   __shared__ Shared shared;
-  const u32 first_channel = blockIdx.y * BLOCK_CHANNELS;
+  if (balances && !balances->any_fails) return;
 #pragma unroll 1
-  for (i64 task = blockIdx.x; task < problem.heads * tiles.value; task += gridDim.x) {
-    i64 head = task;
-    const u32 tile = tiles.take(head);
-    if (balances && balances[head].holds()) continue;
-    const Block block{problem, arrays, Head(problem, head), shared};
-    if (tile < key_tiles) {
-      block.run<KEYS>(tile * TILE, first_channel);
-    } else {
-      block.run<QUERIES>((tile - key_tiles) * TILE, first_channel);
-    }
+  for (i64 at = blockIdx.x; at < problem.heads * tasks.value; at += gridDim.x) {
+    i64 head = at;
+    const u32 task = tasks.take(head);
+    if (balances && balances->of(head).holds()) continue;
+    work(Block{problem, arrays, Head(problem, head), shared, shares + head * problem.rows}, task);
   }
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS, 2)
+    attention_shares(const Problem problem, const Arrays arrays, const Balances* balances,
+                     float* shares, const Divisor row_tiles) {
+  for_each_task(problem, arrays, balances, shares, row_tiles,
+                [](const Block& block, u32 tile) { block.sum_weights(tile * TILE); });
+}
+
+// A head has `key_tiles` tasks, and then the rest of `tiles` for its rows.
+extern "C" __global__ void __launch_bounds__(THREADS, 2)
+    attention_backward(const Problem problem, const Arrays arrays, const Balances* balances,
+                       float* shares, const Divisor tiles, u32 key_tiles) {
+  for_each_task(problem, arrays, balances, shares, tiles, [&](const Block& block, u32 tile) {
+    if (tile < key_tiles) {
+      block.run<KEYS>(tile * TILE, blockIdx.y * BLOCK_CHANNELS);
+    } else {
+      block.run<QUERIES>((tile - key_tiles) * TILE, blockIdx.y * BLOCK_CHANNELS);
+    }
+  });
 }
