@@ -7,6 +7,8 @@
 
 constexpr uint64_t P = 0x7f000001;
 
+static int status = 0;
+
 __global__ void fill(uint32_t* values, size_t len) { EACH(i, len) values[i] = scramble(i) % P; }
 
 // Checks that each function gives the same bits on both sides, and times it if it has `rounds`.
@@ -21,8 +23,11 @@ static void transforms(cudaStream_t stream, int log_len, int log_factor, int cou
       call(side);
     }
     name = "SP1: " + name + ", 2^" + std::to_string(log_len) + " x " + std::to_string(count);
-    if (!same_bits(data[ORIGINAL], data[OURS], 4 * len))
-      fprintf(stderr, "%s: the bits differ\n", name.c_str()), exit(1);
+    if (!same_bits(data[ORIGINAL], data[OURS], 4 * len)) {
+      fprintf(stderr, "%s, blown up by 2^%d: the bits differ\n", name.c_str(), log_factor);
+      status = 1;
+      return;
+    }
     if (is_timed && rounds > 0) compare_work(name, stream, rounds, call);
   };
 
@@ -73,9 +78,13 @@ int main(int argc, char** argv) {
   });
 
   for (Side side : SIDES) OK(side, sppark_init, stream);
-  for (int log_len : {0, 1, 4, 11}) {
-    for (int log_factor : {0, 1, 3}) transforms(stream, log_len, log_factor, 3, 0);
+  // SP1's kernel that spreads a polynomial out needs it to be no shorter than the blow-up.
+  transforms(stream, 0, 2, 3, 0);
+  for (int log_len : {1, 3, 11}) {
+    for (int log_factor = 0; log_factor <= std::min(log_len, 3); ++log_factor)
+      transforms(stream, log_len, log_factor, 3, 0);
   }
   transforms(stream, 21, 2, 64, 11);
   transforms(stream, 16, 2, 1024, 11);
+  return status;
 }

@@ -97,6 +97,7 @@ void checks_the_transforms(cudaStream_t stream, bool at_length) {
   check_size(stream, 3, 1, 3);
   if (!at_length) return;
   check_size(stream, 1, 0, 1);
+  check_size(stream, 1, 3, 3);
   check_size(stream, 13, 2, 5);
   // Work in place takes this in two groups.
   if (caller_has_gpu()) check_size(stream, 18, 1, 300);
