@@ -28,9 +28,11 @@ struct Setup {
     steps: [Element; MOST_ROWS],
     columns: u64,
     negated_inverse: u32,
-    is_inverse: u16,
+    /// The rows before this have the factor 1 in every column.
+    first_weighed: u16,
+    is_inverse: u8,
     /// Whether the ratio is other than 1.
-    varies: u16,
+    varies: u8,
 }
 
 pub(crate) fn unit() -> Unit {
@@ -43,6 +45,7 @@ pub(crate) fn unit() -> Unit {
         steps,
         columns,
         negated_inverse,
+        first_weighed,
         is_inverse,
         varies
     })];
@@ -111,7 +114,7 @@ impl Columns {
         let (field, modulus) = (&self.field, &self.field.modulus);
         let factors = [self.shift, self.ratio, field.root_of_unity(rows)?, [rows as u64, 0, 0, 0]];
         let [shift, ratio, root, scale] = match self.inverse {
-            true => factors.map(|x| field.inverse(x)),
+            true => factors.map(|x| if x == ONE { x } else { field.inverse(x) }),
             false => [factors[0], factors[1], factors[2], ONE],
         };
         Ok(Setup {
@@ -123,6 +126,11 @@ impl Columns {
             steps: powers(field, ONE, field.pow(ratio, threads as u64)),
             columns: columns as u64,
             negated_inverse: modulus.negated_inverse[0] as u32,
+            first_weighed: match self.inverse {
+                true => 0,
+                false if [shift, ratio] == [ONE; 2] => MOST_ROWS as u16,
+                false => 1,
+            },
             is_inverse: self.inverse.into(),
             varies: (ratio != ONE).into(),
         })
