@@ -19,8 +19,7 @@ struct Setup {
   Element roots[MOST_ROWS / 2], weights[MOST_ROWS], steps[MOST_ROWS];
   u64 columns;
   u32 negated_inverse;
-  unsigned short first_weighed;
-  u8 is_inverse, varies;
+  unsigned short is_inverse, varies;
 };
 
 // For the products that are made once by a thread, and not for each column.
@@ -77,17 +76,12 @@ __device__ __forceinline__ void transform(char* const* rows, const Setup& setup)
     }
   }
 
-  const u64 stride = u64(gridDim.x) * THREADS;
-  for (u64 column = thread; column < setup.columns; column += stride) {
+  for (u64 column = thread; column < setup.columns; column += u64(gridDim.x) * THREADS) {
     Element x[ROWS];
 #pragma unroll
     for (int row = 0; row < ROWS; ++row) {
       const char* from = is_inverse ? rows[reversed<ROWS>(row)] : rows[row];
       read_run<1>(x + row, from, column, setup.columns, Element{});
-      // There are no registers to spare for the next column, so it goes as far as the L2 cache.
-      if (column + stride < setup.columns) {
-        asm volatile("prefetch.global.L2 [%0];" ::"l"(from + (column + stride) * sizeof(Element)));
-      }
     }
     // As a loop, this has one copy of each step's code for both directions.
 #pragma unroll 1
@@ -96,10 +90,9 @@ __device__ __forceinline__ void transform(char* const* rows, const Setup& setup)
         dft(field, setup, x);
         continue;
       }
+      if (is_inverse) x[0] = field.mul(x[0], weights[0]);
 #pragma unroll
-      for (int row = 0; row < ROWS; ++row) {
-        if (row >= setup.first_weighed) x[row] = field.mul(x[row], weights[row]);
-      }
+      for (int row = 1; row < ROWS; ++row) x[row] = field.mul(x[row], weights[row]);
     }
 #pragma unroll
     for (int row = 0; row < ROWS; ++row) {

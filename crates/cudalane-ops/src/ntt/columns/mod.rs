@@ -28,11 +28,9 @@ struct Setup {
     steps: [Element; MOST_ROWS],
     columns: u64,
     negated_inverse: u32,
-    /// The rows before this have the factor 1 in every column.
-    first_weighed: u16,
-    is_inverse: u8,
+    is_inverse: u16,
     /// Whether the ratio is other than 1.
-    varies: u8,
+    varies: u16,
 }
 
 pub(crate) fn unit() -> Unit {
@@ -45,7 +43,6 @@ pub(crate) fn unit() -> Unit {
         steps,
         columns,
         negated_inverse,
-        first_weighed,
         is_inverse,
         varies
     })];
@@ -114,7 +111,7 @@ impl Columns {
         let (field, modulus) = (&self.field, &self.field.modulus);
         let factors = [self.shift, self.ratio, field.root_of_unity(rows)?, [rows as u64, 0, 0, 0]];
         let [shift, ratio, root, scale] = match self.inverse {
-            true => factors.map(|x| if x == ONE { x } else { field.inverse(x) }),
+            true => factors.map(|x| field.inverse(x)),
             false => [factors[0], factors[1], factors[2], ONE],
         };
         Ok(Setup {
@@ -126,11 +123,6 @@ impl Columns {
             steps: powers(field, ONE, field.pow(ratio, threads as u64)),
             columns: columns as u64,
             negated_inverse: modulus.negated_inverse[0] as u32,
-            first_weighed: match self.inverse {
-                true => 0,
-                false if [shift, ratio] == [ONE; 2] => MOST_ROWS as u16,
-                false => 1,
-            },
             is_inverse: self.inverse.into(),
             varies: (ratio != ONE).into(),
         })
