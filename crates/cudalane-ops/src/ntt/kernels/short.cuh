@@ -13,6 +13,14 @@ struct Short {
       padding;
 };
 
+// Half of a block's warps take the butterflies. This is how many warps to pass over, so that two
+// small blocks on one multiprocessor use different schedulers. Any number gives the same results.
+__device__ __forceinline__ u32 warps_to_skip() {
+  u32 slot;
+  asm("mov.u32 %0, %%warpid;" : "=r"(slot));
+  return (slot / 4 % 2 * 2 - slot) % 4;
+}
+
 // Block (x, y) has column x of member y, with a thread for each of its rows. A null `source` means
 // in place.
 extern "C" __global__ void __launch_bounds__(MOST_SHORT_THREADS)
@@ -33,6 +41,8 @@ extern "C" __global__ void __launch_bounds__(MOST_SHORT_THREADS)
   Element* points = reinterpret_cast<Element*>(shared_at(0));
   // Stage l has the twiddle of its block b at entry 2^l + b.
   Twiddle* table = reinterpret_cast<Twiddle*>(points + blockDim.x);
+  u32& skipped = *reinterpret_cast<u32*>(table);
+  if (index == 0) skipped = warps_to_skip();
   wait_for_previous_kernel();
 
   Element x;
@@ -48,13 +58,14 @@ extern "C" __global__ void __launch_bounds__(MOST_SHORT_THREADS)
   points[row(task.input_mirrored)] = task.inverse ? field.admit(x) : x;
   __syncthreads();
 
+  const u32 pair = (index - 32 * skipped) & (blockDim.x - 1);
 #pragma unroll 1
   for (u32 step = 0; step < task.stages; ++step) {
     const u32 span_bits = task.inverse ? step : task.stages - 1 - step;
-    if (index < half) {
-      const u32 at = index + (index >> span_bits << span_bits);
+    if (pair < half) {
+      const u32 at = pair + (pair >> span_bits << span_bits);
       Element top = points[at], bottom = points[at + (1u << span_bits)];
-      const Twiddle w = table[(half + index) >> span_bits];
+      const Twiddle w = table[(half + pair) >> span_bits];
       if (task.inverse) {
         butterfly<true>(top, bottom, w, field);
       } else {
