@@ -29,10 +29,10 @@ def run(*command: str | Path, folder: Path | None = None, **variables: str) -> s
     return done.stdout
 
 
-def defined(*files: Path) -> set[str]:
-    """The symbols that these objects or archives define, other than weak functions."""
+def defined(*files: Path, weak: bool = False) -> set[str]:
+    """The symbols that these objects or archives define, with their `weak` functions or not."""
     listed = run("nm", "--defined-only", "--extern-only", *files)
-    return set(re.findall(r"(?m)^\w+ [TDBRV] (\S+)$", listed))
+    return set(re.findall(rf"(?m)^\w+ [TDBRV{'W' if weak else ''}] (\S+)$", listed))
 
 
 def declared(*files: Path) -> set[str]:
@@ -65,7 +65,7 @@ class Toolchain:
         raise Failure(f"cargo's cache has no {release} with the expected checksum")
 
     def exports(self, library: str) -> set[str]:
-        return defined(self.package / f"lib/libcudalane_{library}.a")
+        return defined(self.package / f"lib/libcudalane_{library}.a", weak=True)
 
     def compile(self, sources: Iterable[Path], *flags: str) -> list[Path]:
         objects = []

@@ -23,12 +23,16 @@ const CHARTS: [(&str, &[Suite]); 2] = [
         &[
             ("llama", "Llama, beside torch.compile", RED),
             ("pytorch", "f32 models, beside PyTorch", RED),
+            ("attention-backward", "attention backward, beside PyTorch", ORANGE),
+            ("conv-backward", "convolution backward, beside cuDNN", GREEN),
             ("gemm-bf16", "bf16 GEMM, beside cuBLAS", BLUE),
             ("attention-bf16", "bf16 attention, beside cuDNN", ORANGE),
             ("conv-bf16", "bf16 convolution, beside cuDNN", GREEN),
             ("attention-decode", "paged decode, beside a copy", ORANGE),
             ("rows", "row operations, beside a copy", BLUE),
             ("plonky3", "STARK proof, beside Plonky3", RED),
+            ("groth16", "Groth16 and the CPU, beside arkworks", RED),
+            ("msm", "MSM, beside sppark", PURPLE),
             ("merkle", "Merkle tree, beside SP1", PURPLE),
             ("field", "field vectors, beside a copy", PURPLE),
         ],
@@ -51,8 +55,8 @@ const LINES: [(&str, &str, &str); 4] = [
     ("", "portable", "forced portable"),
 ];
 const ROW: usize = 24;
-const LEFT: f64 = 250.0;
-const PLOT: f64 = 470.0;
+const LEFT: f64 = 270.0;
+const PLOT: f64 = 450.0;
 
 struct Line {
     label: String,
@@ -70,6 +74,9 @@ pub fn draw(reports: &[PathBuf]) -> Result<()> {
         cards.insert(report["name"].as_str().context("a report names no device")?.to_owned());
         rows.extend(report["results"].as_array().into_iter().flatten().cloned());
     }
+    // Some cases are held to another of our own, which is no peer.
+    let cases: Vec<_> = rows.iter().map(|row| row["case"].clone()).collect();
+    rows.retain(|row| !cases.contains(&row["peers"][0]["name"]));
     let cards = Vec::from_iter(cards).join(", ");
     let charts = CHARTS.map(|(file, suites)| (file, lines(suites, &rows)));
     let charts: Vec<_> = charts.into_iter().filter(|(_, lines)| !lines.is_empty()).collect();
