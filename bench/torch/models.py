@@ -21,7 +21,8 @@ from common import allow_tf32, relative_error
 from torch import Tensor
 from torch.nn import Module
 
-ROUNDS = 5
+# Times that the host bounds are noisy, so a batch of one takes more rounds.
+ROUNDS, ROUNDS_IF_SHORT = 5, 15
 # Each round of each side takes about this long.
 SECONDS = 0.06
 # Errors are measured on so many of a batch's entries.
@@ -78,10 +79,10 @@ def wall_ms(run: Callable[[], object], count: int) -> float:
     return (time.perf_counter() - start) * 1e3 / count
 
 
-def race(run: Callable[[], object]) -> list[float]:
+def race(run: Callable[[], object], rounds: int) -> list[float]:
     """Return our median time and PyTorch's. They take turns, after a round that is not counted."""
     times: dict[bool, list[float]] = {True: [], False: []}
-    for _ in range(ROUNDS + 1):
+    for _ in range(rounds + 1):
         for is_ours, own in times.items():
             with side(is_ours):
                 own.append(wall_ms(run, max(1, int(SECONDS * 1e3 / own[-1])) if own else 1))
@@ -110,7 +111,8 @@ def measure(name: str, model: Module, x: Tensor, is_training: bool) -> dict[str,
     if not error <= MOST_ERROR * their_error:
         raise RuntimeError(f"{name}: the error is {error:.1e}, and PyTorch's {their_error:.1e}")
     cudalane.torch.stats(reset=True)
-    ms, theirs = race(lambda: step(model, x, is_training))
+    rounds = ROUNDS if len(x) > 1 else ROUNDS_IF_SHORT
+    ms, theirs = race(lambda: step(model, x, is_training), rounds)
     case = f"{name}, batch {len(x)}, {'forward and backward' if is_training else 'forward'}"
     print(f"{case}: {theirs / ms:.2f}× {cudalane.torch.stats()}", file=sys.stderr)
     peer = {"name": "PyTorch", "ms": theirs, "error": their_error, "speedup": theirs / ms}

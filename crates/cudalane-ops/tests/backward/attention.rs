@@ -257,7 +257,9 @@ pub fn plans() -> impl Iterator<Item = Shape> {
 }
 
 pub fn every_plan(target: &Target) -> Outcome {
-    plans().try_for_each(|shape| case::check(&shape, target))
+    // The portable kernel has no ring, and racecheck takes long over its many accesses.
+    let is_needed = |shape: &Shape| target.kernels != Kernels::Portable || shape.sizes[3] < 200;
+    plans().filter(is_needed).try_for_each(|shape| case::check(&shape, target))
 }
 
 pub fn long_sequences(target: &Target) -> Outcome {

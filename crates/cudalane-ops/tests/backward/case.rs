@@ -92,7 +92,6 @@ pub fn compare(found: &Arrays, expected: Vec<Vec<f64>>, tolerance: f64) -> Outco
     Ok(())
 }
 
-/// Compares with the reference, and then replays a graph, which has to give the same bits.
 fn check_as<T: Float>(
     case: &impl Case,
     target: &Target,
@@ -100,15 +99,19 @@ fn check_as<T: Float>(
     tolerance: f64,
 ) -> Outcome {
     let rounded = |array: &Vec<f32>| array.iter().map(|&x| T::narrow(x).widen()).collect();
-    let (arrays, stream) = (arrays.iter().map(rounded).collect(), &target.stream);
-    let found = results::<T>(case, target, &arrays)?;
-    compare(&found, case.reference(&arrays), tolerance)?;
+    let arrays = arrays.iter().map(rounded).collect();
+    compare(&results::<T>(case, target, &arrays)?, case.reference(&arrays), tolerance)
+}
 
+/// A graph has to give the bits that the calls do.
+pub fn replays_in_a_graph<T: Float>(case: &impl Case, target: &Target) -> Outcome {
+    let (arrays, stream) = (case.arrays(), &target.stream);
+    let found = results::<T>(case, target, &arrays)?;
     let (tables, mut buffers) = (case.tables::<T>(stream)?, Buffers::<T>::new(stream, &arrays)?);
     let work = |stream: &Stream| case.run((stream, target.kernels), &tables, &mut buffers);
     stream.replay(&stream.device().capture(work)?)?;
     let bits = |arrays: Arrays| Vec::from_iter(arrays.concat().into_iter().map(f32::to_bits));
-    ensure!(bits(found) == bits(buffers.results(stream)?), "the bits did not repeat");
+    ensure!(bits(found) == bits(buffers.results(stream)?), "the bits did not repeat in {case:?}");
     Ok(())
 }
 

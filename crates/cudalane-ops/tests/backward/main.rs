@@ -24,6 +24,7 @@ const OF_FAMILIES: &[(&str, Test)] = &[
     ("conv::seeded_layers", conv::seeded_layers),
     ("conv::finite_differences", conv::finite_differences),
     ("conv::every_plan", conv::every_plan),
+    ("gradients_repeat", gradients_repeat),
     ("conv::zero_sizes", conv::zero_sizes),
 ];
 
@@ -35,6 +36,16 @@ const OF_DEVICES: &[(&str, Test)] = &[
     ("rows::finite_differences", rows::finite_differences),
     ("rows::refusals", rows::refusals),
 ];
+
+fn gradients_repeat(target: &Target) -> Outcome {
+    fn replay(case: impl case::Case, target: &Target) -> Outcome {
+        case::replays_in_a_graph::<f32>(&case, target)?;
+        case::replays_in_a_graph::<cudalane_ops::bf16>(&case, target)
+    }
+    attention::plans().try_for_each(|case| replay(case, target))?;
+    conv::plans().try_for_each(|case| replay(case, target))?;
+    rows::plans().try_for_each(|case| replay(case, target))
+}
 
 /// The simulated driver computes nothing, but checks each launch and each workspace's lifetime.
 fn launches() -> Outcome {

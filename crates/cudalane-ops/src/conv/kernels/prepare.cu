@@ -47,6 +47,11 @@ extern "C" __global__ void conv_transpose(const float* filters, float* transpose
   }
 }
 
+// The tensor cores' truncation shrinks each layer's results by about 1e-7, which adds up over a
+// deep network. So a weight grows by this much, unless TF32 holds it exactly and its sums may be
+// exact.
+constexpr float TRUNCATION_BIAS = 0x1p-24f;
+
 // Splits the filters into the layout of packed.cuh. A thread makes one high and one low part.
 extern "C" __global__ void conv_pack(const float* filters, u8* packed, const Bank bank) {
   constexpr int PIECE = PIECE_BYTES / sizeof(float);
@@ -61,7 +66,10 @@ extern "C" __global__ void conv_pack(const float* filters, u8* packed, const Ban
     const float weight = inside ? bank.weight(filters, group * bank.outputs + row, k) : 0.0f;
     const int place = place_of(i % K_BLOCK, bank.channels_last);
     u8* to = packed + packing.offset(group, k_block, row) + place % PIECE * sizeof(float);
-    split_tf32(weight, *reinterpret_cast<float*>(to + piece_offset(row, place / PIECE)),
-               *reinterpret_cast<float*>(to + piece_offset(row, (K_BLOCK + place) / PIECE)));
+    float hi, lo;
+    split_tf32(weight, hi, lo);
+    *reinterpret_cast<float*>(to + piece_offset(row, place / PIECE)) = hi;
+    *reinterpret_cast<float*>(to + piece_offset(row, (K_BLOCK + place) / PIECE)) =
+        lo == 0.0f ? lo : fmaf(hi, TRUNCATION_BIAS, lo);
   }
 }

@@ -6,7 +6,7 @@ use cudalane::Stream;
 use testkit::{Context, Outcome, Rng, gaussian};
 
 use super::*;
-use crate::conv::units;
+use crate::conv::kernels::units;
 use crate::float::ViaF32;
 use crate::plan::check::{Expected, gpu};
 use crate::{Conv, ConvWeights, Float, Kernels, bf16, f16};

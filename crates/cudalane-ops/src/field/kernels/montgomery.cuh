@@ -10,7 +10,7 @@
 // survive between asm statements, so a long chain is cut into pieces that pass it in a register.
 template <int PAIRS>
 __device__ __forceinline__ void mad_chain(u32* sum, u32 x, const u32* w, u32& a, u32 b) {
-  constexpr int PIECE = PAIRS >= 6 ? 6 : PAIRS >= 4 ? 4 : PAIRS >= 2 ? 2 : 1;
+  constexpr int PIECE = PAIRS >= 6 ? 6 : PAIRS >= 4 ? 4 : PAIRS > 1 ? PAIRS : 1;
   u32 carry = 0;
   u32& top = PAIRS > PIECE ? carry : sum[2 * PAIRS];
   // An input that the compiler knows to equal a word of the sum may be given that word's register.
@@ -37,6 +37,14 @@ __device__ __forceinline__ void mad_chain(u32* sum, u32 x, const u32* w, u32& a,
         : "+r"(a), "+r"(top), "+r"(sum[0]), "+r"(sum[1]), "+r"(sum[2]), "+r"(sum[3]), "+r"(sum[4]),
           "+r"(sum[5]), "+r"(sum[6]), "+r"(sum[7])
         : "r"(b), "r"(x), "r"(w[0]), "r"(w[2]), "r"(w[4]), "r"(w[6]));
+  } else if constexpr (PIECE == 3) {
+    asm("{.reg .u32 x,w<3>; mov.u32 x,%9; mov.u32 w0,%10; mov.u32 w1,%11; mov.u32 w2,%12;"
+        "add.cc.u32 %0,%0,%8; madc.lo.cc.u32 %2,x,w0,%2; madc.hi.cc.u32 %3,x,w0,%3;"
+        "madc.lo.cc.u32 %4,x,w1,%4; madc.hi.cc.u32 %5,x,w1,%5; madc.lo.cc.u32 %6,x,w2,%6;"
+        "madc.hi.cc.u32 %7,x,w2,%7; addc.u32 %1,%1,0;}"
+        : "+r"(a), "+r"(top), "+r"(sum[0]), "+r"(sum[1]), "+r"(sum[2]), "+r"(sum[3]), "+r"(sum[4]),
+          "+r"(sum[5])
+        : "r"(b), "r"(x), "r"(w[0]), "r"(w[2]), "r"(w[4]));
   } else if constexpr (PIECE == 2) {
     asm("{.reg .u32 x,w<2>; mov.u32 x,%7; mov.u32 w0,%8; mov.u32 w1,%9; add.cc.u32 %0,%0,%6;"
         "madc.lo.cc.u32 %2,x,w0,%2; madc.hi.cc.u32 %3,x,w0,%3; madc.lo.cc.u32 %4,x,w1,%4;"

@@ -13,8 +13,8 @@
 
 struct Problem {
   u64 rows, columns, x_stride, out_stride;
-  // If not zero, the weights and the biases each have WIDTH copies this far apart. Copy h is aligned
-  // from its h-th element.
+  // If not zero, the weights and the biases each have WIDTH copies this far apart. Copy h is
+  // aligned from its h-th element.
   u64 copy_stride;
   float epsilon;
   u32 is_centred;
