@@ -47,72 +47,10 @@ CARRY_CHAIN(sub_borrows, "sub")
 #undef CARRY_CHAIN
 #undef FOUR
 
-// The whole product of two numbers of 12 words and at most 382 bits, by one level of Karatsuba's
-// method. That trades a quarter of the multiplications for additions, whose units are idle.
-struct WideProduct {
-  static constexpr int HALF = 6;
-  u32 low[2 * HALF], high[2 * HALF];
-
-  __device__ __forceinline__ WideProduct(const u32* a, const u32* b) {
-    u32 of_a[8], of_b[8], cross[2 * HALF], middle[2 * HALF];
-    add_halves(of_a, a, a + HALF), add_halves(of_b, b, b + HALF);
-    multiply(cross, of_a, of_b);
-    // The cross terms' sum is below 2^384, so whatever passes that cancels.
-    add_if(cross + HALF, of_a[HALF], of_b), add_if(cross + HALF, of_b[HALF], of_a);
-    multiply(low, a, b), sub_borrows(cross, low);
-    multiply(high, a + HALF, b + HALF), sub_borrows(cross, high);
-#pragma unroll
-    for (int i = 0; i < HALF; ++i) middle[i] = low[HALF + i], middle[HALF + i] = high[i];
-    const u32 carry[HALF] = {add_carries(middle, cross)};
-#pragma unroll
-    for (int i = 0; i < HALF; ++i) low[HALF + i] = middle[i], high[i] = middle[HALF + i];
-    add_if(high + HALF, 1, carry);
-  }
-
-  __device__ __forceinline__ void operator+=(const WideProduct& other) {
-    const u32 carry[2 * HALF] = {add_carries(low, other.low)};
-    add_carries(high, other.high), add_carries(high, carry);
-  }
-
- private:
-  // The carry is word HALF.
-  __device__ __forceinline__ static void add_halves(u32 (&sum)[8], const u32* a, const u32* b) {
-    u32 other[8];
-#pragma unroll
-    for (int i = 0; i < 8; ++i) sum[i] = i < HALF ? a[i] : 0, other[i] = i < HALF ? b[i] : 0;
-    add_carries(sum, other);
-  }
-
-  // Drops the carry.
-  __device__ __forceinline__ static void add_if(u32* a, u32 condition, const u32* b) {
-    u32 chosen[HALF], sum[8];
-#pragma unroll
-    for (int i = 0; i < HALF; ++i) chosen[i] = condition ? b[i] : 0;
-    add_halves(sum, a, chosen);
-#pragma unroll
-    for (int i = 0; i < HALF; ++i) a[i] = sum[i];
-  }
-
-  // Products that start at even and at odd words are summed apart, so that each row is two chains.
-  __device__ __forceinline__ static void multiply(u32 (&whole)[2 * HALF], const u32* a,
-                                                  const u32* b) {
-    u32 part[2][2 * HALF + 1] = {}, odd[2 * HALF];
-#pragma unroll
-    for (int i = 0; i < HALF; ++i) {
-      mad_chain<HALF / 2>(part[i & 1] + i, a[i], b);
-      mad_chain<HALF / 2>(part[~i & 1] + i + 1, a[i], b + 1);
-    }
-#pragma unroll
-    for (int i = 0; i < 2 * HALF; ++i) whole[i] = part[0][i], odd[i] = part[1][i];
-    add_carries(whole, odd);
-  }
-};
-
 // `Prime` has WORDS, NEGATED_INVERSE (-1 / p modulo 2^32), p(), one() and r_squared().
 template <class Prime>
 struct alignas(16) Fp : Words<Prime::WORDS> {
   static constexpr int WORDS = Prime::WORDS;
-  static constexpr bool USES_KARATSUBA = WORDS == 12;
   using Words<WORDS>::word;
 
   __device__ static Fp one() { return {Prime::one()}; }
@@ -153,16 +91,13 @@ struct alignas(16) Fp : Words<Prime::WORDS> {
 
   // These three are compiled into each caller.
   __device__ __forceinline__ static Fp product(const Fp& a, const Fp& b) {
-    if constexpr (USES_KARATSUBA) return reduced(WideProduct(a.word, b.word));
-    return interleaved_product(a, b);
+    Sum sum;
+#pragma unroll
+    for (int i = 0; i < WORDS; ++i) sum.add(i, a.word[i], b.word), sum.reduce(i);
+    return sum.upper();
   }
   // a b + c d, with one reduction.
   __device__ __forceinline__ static Fp dot(const Fp& a, const Fp& b, const Fp& c, const Fp& d) {
-    if constexpr (USES_KARATSUBA) {
-      WideProduct whole(a.word, b.word);
-      whole += WideProduct(c.word, d.word);
-      return reduced(whole);
-    }
     Sum sum;
 #pragma unroll
     for (int i = 0; i < WORDS; ++i) {
@@ -177,9 +112,7 @@ struct alignas(16) Fp : Words<Prime::WORDS> {
   }
 
   // This is a call, which keeps code small where a few moves do not matter.
-  __device__ __noinline__ friend Fp operator*(const Fp a, const Fp b) {
-    return interleaved_product(a, b);
-  }
+  __device__ __noinline__ friend Fp operator*(const Fp a, const Fp b) { return product(a, b); }
   __device__ Fp squared() const { return *this * *this; }
 
   __device__ Fp to_montgomery() const { return *this * Fp{Prime::r_squared()}; }
@@ -206,26 +139,6 @@ struct alignas(16) Fp : Words<Prime::WORDS> {
   }
 
  private:
-  // It has the least latency.
-  __device__ __forceinline__ static Fp interleaved_product(const Fp& a, const Fp& b) {
-    Sum sum;
-#pragma unroll
-    for (int i = 0; i < WORDS; ++i) sum.add(i, a.word[i], b.word), sum.reduce(i);
-    return sum.upper();
-  }
-
-  template <typename Whole>
-  __device__ __forceinline__ static Fp reduced(const Whole& whole) {
-    Sum sum;
-#pragma unroll
-    for (int i = 0; i < WORDS; ++i) sum.part[0][i] = whole.low[i];
-#pragma unroll
-    for (int i = 0; i < WORDS; ++i) sum.reduce(i);
-    Fp a = sum.upper_of(0);
-    add_carries(a.word, whole.high);
-    return a + sum.upper_of(1);
-  }
-
   // Half of a number, rounded down.
   __device__ Fp shifted() const {
     Fp half;
@@ -285,14 +198,13 @@ struct alignas(16) Fp : Words<Prime::WORDS> {
       if constexpr (I + 1 < WORDS) add_square<I + 1>(a);
     }
 
-    __device__ __forceinline__ Fp upper_of(int which) const {
-      Fp half;
+    __device__ __forceinline__ Fp upper() const {
+      Fp a, b;
 #pragma unroll
-      for (int i = 0; i < WORDS; ++i) half.word[i] = part[which][WORDS + i];
-      return half;
+      for (int i = 0; i < WORDS; ++i)
+        a.word[i] = part[0][WORDS + i], b.word[i] = part[1][WORDS + i];
+      return a + b;
     }
-
-    __device__ __forceinline__ Fp upper() const { return upper_of(0) + upper_of(1); }
   };
 };
 
