@@ -60,7 +60,7 @@ impl Shape {
 
     fn offset(&self, array: usize, [entry, head, position]: [usize; 3]) -> usize {
         let ([of_entry, of_head, of_position], _) = self.layout(array);
-        let packed = self.offsets.as_ref().filter(|_| array % 3 == 0);
+        let packed = self.offsets.as_ref().filter(|_| array.is_multiple_of(3));
         let first = packed.map_or(entry * of_entry, |all| all[entry] as usize * of_position);
         first + head * of_head + position * of_position
     }
