@@ -22,8 +22,10 @@ use crate::{Activation, Float, cpu_product};
 
 /// The most elements in a block of C.
 const BLOCK: usize = 256 * 256;
-/// The longest running sum.
+/// A longer sum is cut into halves.
 const LONGEST_RUN: usize = 2048;
+/// Terms are first added in runs of this length, which sets the rounding error.
+const INNER_RUN: usize = 128;
 /// A task with more multiply-adds than this is worth sharing among threads.
 const GRAIN: usize = 1 << 20;
 /// m and n are not cut to less than half of this for the sake of more tasks.
@@ -173,13 +175,11 @@ fn product<T: Float>(
         dots::multiply([rows, k], (&a, a_row), (b, problem.b.row_stride), &mut sums);
     } else {
         let (b, [b_row, b_k]) = widened(b, &problem.b, k);
-        cpu_product::product(
-            [rows, columns, k],
-            (&a, [a_row, a_k]),
-            (&b, [b_k, b_row]),
-            &mut sums,
-            false,
-        );
+        for first in (0..k).step_by(INNER_RUN) {
+            let (a, b) = ((&a[first * a_k..], [a_row, a_k]), (&b[first * b_k..], [b_k, b_row]));
+            let size = [rows, columns, INNER_RUN.min(k - first)];
+            cpu_product::product(size, a, b, &mut sums, first > 0);
+        }
     }
     sums
 }
