@@ -89,12 +89,10 @@ struct alignas(16) Fp : Words<Prime::WORDS> {
   }
   __device__ Fp operator-() const { return select(is_zero(), *this, complement()); }
 
-  // These three are compiled into each caller.
+  // These three are for hot loops, and are compiled into each caller. But the six products of a
+  // point addition in 12 words would overflow the instruction cache, so they share one call.
   __device__ __forceinline__ static Fp product(const Fp& a, const Fp& b) {
-    Sum sum;
-#pragma unroll
-    for (int i = 0; i < WORDS; ++i) sum.add(i, a.word[i], b.word), sum.reduce(i);
-    return sum.upper();
+    return WORDS > 8 ? a * b : inlined_product(a, b);
   }
   // a b + c d, with one reduction.
   __device__ __forceinline__ static Fp dot(const Fp& a, const Fp& b, const Fp& c, const Fp& d) {
@@ -112,41 +110,76 @@ struct alignas(16) Fp : Words<Prime::WORDS> {
   }
 
   // This is a call, which keeps code small where a few moves do not matter.
-  __device__ __noinline__ friend Fp operator*(const Fp a, const Fp b) { return product(a, b); }
+  __device__ __noinline__ friend Fp operator*(const Fp a, const Fp b) {
+    return inlined_product(a, b);
+  }
   __device__ Fp squared() const { return *this * *this; }
 
   __device__ Fp to_montgomery() const { return *this * Fp{Prime::r_squared()}; }
   __device__ Fp to_plain() const { return *this * Fp{{{1}}}; }
 
-  // By the binary extended Euclidean algorithm. Zero gives zero.
+  // By Bernstein and Yang's division steps (safegcd), STEPS at a time. Zero gives zero.
   __device__ Fp inverse() const {
-    // Throughout, v is odd, and a and b are R^2 / x times u and v.
-    Fp u = *this, v = {Prime::p()}, a = {Prime::r_squared()}, b = {};
+    // f and g are signed, and f is odd. Modulo p, d and e are R^2 / x times f and g.
+    Fp f = {Prime::p()}, g = *this, d = {}, e = {Prime::r_squared()};
+    int delta = 1;
 #pragma unroll 1
-    while (!u.is_zero()) {
-      if (u.word[0] & 1) {
-        Fp less = u, more = v;
-        const bool is_less = sub_borrows(less.word, v.word);
-        sub_borrows(more.word, u.word);
-        const Fp larger = select(is_less, b, a);
-        v = select(is_less, u, v), b = select(is_less, a, b);
-        u = select(is_less, more, less), a = larger - b;
+    while (!g.is_zero()) {
+      // The lowest words decide the steps. Each row has one of them, and its factors of f and g.
+      uint3 first = {f.word[0], 1, 0}, second = {g.word[0], 0, 1};
+#pragma unroll 6
+      for (int step = 0; step < STEPS; ++step, ++delta) {
+        const uint3 was = first;
+        const bool is_odd = second.x & 1, swaps = is_odd && delta > 0;
+        const u32 times = swaps ? -1 : is_odd;
+        if (swaps) first = second, delta = -delta;
+        second = {(second.x + times * was.x) >> 1, second.y + times * was.y,
+                  second.z + times * was.z};
+        first.y *= 2, first.z *= 2;
       }
-      add_carries(a.word, select(a.word[0] & 1, {Prime::p()}, {}).word);
-      u = u.shifted(), a = a.shifted();
+      const Fp next_f = mixed(first, f, g), next_d = mixed_residue(first, d, e);
+      g = mixed(second, f, g), e = mixed_residue(second, d, e);
+      f = next_f, d = next_d;
     }
-    return b;
+    return f.is_negative() ? -d : d;
   }
 
  private:
-  // Half of a number, rounded down.
-  __device__ Fp shifted() const {
-    Fp half;
+  __device__ __forceinline__ static Fp inlined_product(const Fp& a, const Fp& b) {
+    Sum sum;
+#pragma unroll
+    for (int i = 0; i < WORDS; ++i) sum.add(i, a.word[i], b.word), sum.reduce(i);
+    return sum.upper();
+  }
+
+  // After so many, a row's factors still fit in a word with their signs.
+  static constexpr int STEPS = 30;
+
+  __device__ bool is_negative() const { return int(word[WORDS - 1]) < 0; }
+
+  // (row.y a + row.z b + multiple p) / 2^STEPS, in two's complement.
+  __device__ __forceinline__ static Fp mixed(uint3 row, const Fp& a, const Fp& b,
+                                             u32 multiple = 0) {
+    Fp result;
+    i64 sum = 0;
 #pragma unroll
     for (int i = 0; i < WORDS; ++i) {
-      half.word[i] = __funnelshift_r(word[i], i + 1 < WORDS ? word[i + 1] : 0, 1);
+      const auto wide = [i](u32 word) { return i + 1 < WORDS ? i64(word) : i64(int(word)); };
+      const u32 below = sum;
+      sum = (sum >> 32) + int(row.y) * wide(a.word[i]) + int(row.z) * wide(b.word[i]) +
+            i64(multiple) * Prime::p().word[i];
+      if (i > 0) result.word[i - 1] = __funnelshift_r(below, sum, STEPS);
     }
-    return half;
+    result.word[WORDS - 1] = sum >> STEPS;
+    return result;
+  }
+
+  // The same modulo p.
+  __device__ __forceinline__ static Fp mixed_residue(uint3 row, const Fp& a, const Fp& b) {
+    const u32 lowest = row.y * a.word[0] + row.z * b.word[0];
+    Fp result = mixed(row, a, b, lowest * Prime::NEGATED_INVERSE % (1u << STEPS));
+    add_carries(result.word, select(result.is_negative(), {Prime::p()}, {}).word);
+    return result.trimmed();
   }
 
   // The residue of a number below 2p.

@@ -26,6 +26,11 @@ fn grid(threads: usize) -> Grid {
     Grid::new(threads.div_ceil(THREADS), THREADS)
 }
 
+/// For one level of a tree. Its kernel waits for the previous one.
+fn level(teams: usize) -> Grid {
+    grid(teams * TEAM).overlap_previous(true)
+}
+
 impl Buckets {
     pub fn new(stream: &Stream, plan: &Plan) -> Result<Self> {
         // SAFETY: the sort's ends tell which buckets are written, and the keys which carries. Every
@@ -63,7 +68,7 @@ impl Buckets {
             let arguments = (&from.0, &from.1, len as u32, &mut self.buckets, &mut to.0, &mut to.1);
             len = len.div_ceil(MERGED);
             // SAFETY: the keys name buckets, and either list has room for the shorter one.
-            unsafe { stream.launch(&merge, grid(len), arguments) }?;
+            unsafe { stream.launch(&merge, level(len), arguments) }?;
             swap(&mut from, &mut to);
         }
         Ok(())
@@ -90,7 +95,7 @@ impl Buckets {
             count /= 2;
             let arguments = (&*nodes, planes, count as u32, &mut *spare);
             // SAFETY: each level has fewer points than the first, which both buffers have room for.
-            unsafe { stream.launch(&join, grid(count * planes as usize), arguments) }?;
+            unsafe { stream.launch(&join, level(count * planes as usize), arguments) }?;
             swap(&mut nodes, &mut spare);
             planes += 1;
         }

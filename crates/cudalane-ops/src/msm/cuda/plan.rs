@@ -88,7 +88,7 @@ impl Plan {
     /// The low bits of a key that the sort leaves to a second pass.
     pub fn fine_bits(&self) -> u32 {
         let bits = self.windows.bucket_bits;
-        if bits <= MOST_LONE_PASS_BITS { 0 } else { bits / 2 }
+        if bits <= MOST_LONE_PASS_BITS { 0 } else { bits.div_ceil(2) }
     }
 
     /// The threads that sum entries, in whole blocks. Fewer entries never take more.

@@ -14,7 +14,7 @@ use crate::msm::windows::{MOST_COPIES, Windows};
 pub(super) const THREADS: usize = 128;
 pub(super) const SHORTEST_CHUNK: usize = 8;
 pub(super) const MERGED: usize = 4;
-/// The lanes that share a doubling.
+/// The lanes that share a point in team.cuh.
 pub(super) const TEAM: usize = 4;
 pub(super) const DIGIT_THREADS: usize = 256;
 pub(super) const SORT_THREADS: usize = 512;
@@ -84,7 +84,7 @@ pub(super) fn sum(group: &Group) -> Unit {
     let unit = Unit::new(
         Family::Portable,
         "msm-sum",
-        with_group!["../kernels/sum.cu", "../kernels/layout.cuh"],
+        with_group!["../kernels/sum.cu", "../kernels/layout.cuh", "../kernels/team.cuh"],
     )
     .twins(TWINS)
     .expects("SHORTEST_CHUNK", SHORTEST_CHUNK)

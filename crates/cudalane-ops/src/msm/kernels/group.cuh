@@ -69,9 +69,9 @@ __device__ __noinline__ void add_in_place(Point& a, const Point& b) {
   const F u = a.x * b.zz, s = a.y * b.zzz, p = b.x * a.zz - u, r = b.y * a.zzz - s;
   if (p.is_zero() && r.is_zero()) return double_in_place(a);
   // If only p is zero, the points are opposite, and zz becomes zero.
-  const F pp = p.squared(), ppp = p * pp, q = u * pp, x = r.squared() - ppp - q - q;
+  const F pp = F::square(p), ppp = p * pp, q = u * pp, x = F::square(r) - ppp - q - q;
   a.x = x;
-  a.y = r * (q - x) - s * ppp;
+  a.y = F::dot(r, q - x, s.complement(), ppp);
   a.zz = a.zz * b.zz * pp;
   a.zzz = a.zzz * b.zzz * ppp;
 }
@@ -96,37 +96,4 @@ __device__ __forceinline__ void add_affine(Point& a, const Affine& b) {
   const F q = F::product(a.x, pp);
   a.x = F::square(r) - ppp - q - q;
   a.y = F::dot(r, q - a.x, a.y.complement(), ppp);
-}
-
-// The lanes that share one doubling.
-constexpr int TEAM = 4;
-
-// Lane `member`'s x, within each team. The whole warp calls this.
-__device__ __forceinline__ F from_member(F x, int member) {
-  u32 words[sizeof(F) / 4];
-  memcpy(words, &x, sizeof(x));
-#pragma unroll
-  for (u32& word : words) word = __shfl_sync(ALL_LANES, word, member, TEAM);
-  memcpy(&x, words, sizeof(x));
-  return x;
-}
-
-// The argument that has this lane's place in its team.
-__device__ __forceinline__ F own(const F& a, const F& b, const F& c, const F& d) {
-  const bool is_odd = threadIdx.x & 1;
-  return F::select(threadIdx.x & 2, F::select(is_odd, d, c), F::select(is_odd, b, a));
-}
-
-// Doubles a point that each lane of a team holds, in the time of three products and not nine.
-// The whole warp calls this.
-__device__ __forceinline__ void double_as_team(Point& p) {
-  const F u = p.y + p.y, first = own(u, p.x, u, p.x).squared();
-  const F v = from_member(first, 0), xx = from_member(first, 1), m = xx + xx + xx;
-  const F second = own(u, p.x, m, p.zz) * own(v, v, m, v);
-  const F w = from_member(second, 0), s = from_member(second, 1);
-  p.x = from_member(second, 2) - s - s;
-  p.zz = from_member(second, 3);
-  const F third = own(m, w, w, w) * own(s - p.x, p.y, p.zzz, p.zzz);
-  p.y = from_member(third, 0) - from_member(third, 1);
-  p.zzz = from_member(third, 2);
 }

@@ -2,14 +2,15 @@
 //
 // Defines: those of group.cuh, and MIN_BLOCKS.
 
-#include "group.cuh"
 #include "layout.cuh"
+#include "team.cuh"
 
 constexpr u32 THREADS = 128;
-// A thread takes at least this many entries, and exactly this many carries.
+// A thread takes at least this many entries, and a team exactly this many carries.
 constexpr u32 SHORTEST_CHUNK = 8, MERGED = 4;
 
 __device__ __forceinline__ u32 thread_index() { return blockIdx.x * THREADS + threadIdx.x; }
+__device__ __forceinline__ u32 team_index() { return thread_index() / TEAM; }
 
 // Each thread sums an equal chunk of the entries, so no distribution of scalars unbalances them.
 //
@@ -51,16 +52,22 @@ extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS)
 extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS)
     msm_merge(const Point* carries, const u32* keys, u32 len, Point* buckets, Point* next_carries,
               u32* next_keys) {
-  const u32 first = thread_index() * MERGED, end = min(first + MERGED, len);
-  if (first >= len) return;
-  const u32 carried = first > 0 && keys[first - 1] == keys[first] ? keys[first] : NO_KEY;
-  next_keys[thread_index()] = carried;
-  if (carried != NO_KEY) next_carries[thread_index()] = {};
+  allow_next_kernel();
+  wait_for_previous_kernel();
+  const u32 team = team_index(), first = team * MERGED;
+  const auto key_at = [&](u32 i) { return i < len ? keys[i] : NO_KEY; };
+  const u32 carried = key_at(first - 1) == key_at(first) ? key_at(first) : NO_KEY;
+  if (first < len && member() == 0) next_keys[team] = carried;
+  if (carried != NO_KEY) share(next_carries[team]) = {};
 #pragma unroll 1
-  for (u32 i = first; i < end; ++i) {
-    const u32 key = keys[i];
-    if (key == NO_KEY) continue;
-    add_in_place(key == carried ? next_carries[thread_index()] : buckets[key], carries[i]);
+  for (u32 i = first; i < first + MERGED; ++i) {
+    const u32 key = key_at(i);
+    if (__all_sync(ALL_LANES, key == NO_KEY)) continue;
+    Point* to = key == carried ? next_carries + team : buckets + key;
+    F sum = {}, carry = {};
+    if (key != NO_KEY) sum = share(*to), carry = share(carries[i]);
+    sum = add_as_team(sum, carry);
+    if (key != NO_KEY) share(*to) = sum;
   }
 }
 
@@ -89,12 +96,12 @@ extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS)
 // Joins nodes in pairs, into `node_count` that have one more than their `planes`.
 extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS)
     msm_join(const Point* halves, u32 planes, u32 node_count, Point* nodes) {
-  const u32 i = thread_index();
-  if (i >= planes * node_count) return;
-  Point sum = halves[2 * i];
-  add_in_place(sum, halves[2 * i + 1]);
-  nodes[i] = sum;
-  if (i < node_count) nodes[planes * node_count + i] = halves[2 * i + 1];
+  allow_next_kernel();
+  wait_for_previous_kernel();
+  const u32 len = planes * node_count, i = min(team_index(), len - 1);
+  const F upper = share(halves[2 * i + 1]), sum = add_as_team(share(halves[2 * i]), upper);
+  if (team_index() < len) share(nodes[i]) = sum;
+  if (team_index() < node_count) share(nodes[len + i]) = upper;
 }
 
 // With one node left for each of `node_count` sets, multiplies every plane but 0 by its weight.
@@ -102,14 +109,14 @@ extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS)
 extern "C" __global__ void __launch_bounds__(WARP)
     msm_weigh(Point* nodes, u32 planes, u32 node_count, u32 run_bits, const Windows windows) {
   const u32 term = node_count + (blockIdx.x * WARP + threadIdx.x) / TEAM, plane = term / node_count;
-  Point p = plane < planes ? nodes[term] : Point{};
+  F p = plane < planes ? share(nodes[term]) : F{};
   u32 doublings = windows.start(term % node_count % windows.sets);
   if (plane > 1) doublings += run_bits + plane - 2;
-  if (p.is_infinity()) doublings = 0;
+  if (of_member<u32>(2, p.is_zero())) doublings = 0;
 #pragma unroll 1
   for (u32 done = 1; __any_sync(ALL_LANES, done <= doublings); ++done) {
-    double_as_team(p);
-    if (done == doublings && threadIdx.x % TEAM == 0) nodes[term] = p;
+    p = double_as_team(p);
+    if (done == doublings) share(nodes[term]) = p;
   }
 }
 
@@ -121,7 +128,12 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   };
   for (u32 len = (planes - 1) * sets; len > 1; len = ceil_div(len, 2u)) {
 #pragma unroll 1
-    for (u32 i = threadIdx.x; i < len / 2; i += THREADS) add_in_place(term(i), term(len - 1 - i));
+    for (u32 i = threadIdx.x / TEAM; __any_sync(ALL_LANES, i < len / 2); i += THREADS / TEAM) {
+      F sum = {}, other = {};
+      if (i < len / 2) sum = share(term(i)), other = share(term(len - 1 - i));
+      sum = add_as_team(sum, other);
+      if (i < len / 2) share(term(i)) = sum;
+    }
     __syncthreads();
   }
   if (threadIdx.x > 0) return;
