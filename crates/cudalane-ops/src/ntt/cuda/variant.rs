@@ -39,7 +39,7 @@ pub(super) const NARROW: Variant = Variant {
     tile_bits: 12,
     most_tile_bits: 13,
     strided_stages: [8, 10],
-    contiguous_stages: [10, 13],
+    contiguous_stages: [9, 13],
     most_short_bits: 10,
     most_halved_elements: 0,
     resident_blocks: 4,
