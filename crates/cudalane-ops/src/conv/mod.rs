@@ -21,6 +21,7 @@ use self::plan::Planner;
 use self::problem::{Axis, Bank, OPERATION, Problem, check_len, elements, invalid};
 use self::weights::Wide;
 pub use self::weights::{BatchNorm, ConvWeights};
+use crate::cpu_product::Sums;
 use crate::float::ElementType;
 use crate::jit::Unit;
 use crate::plan::Target;
@@ -66,6 +67,8 @@ pub struct Conv {
     channels_last: bool,
     relu: bool,
     kernels: Kernels,
+    /// On the CPU.
+    sums: Sums,
 }
 
 impl Conv {
@@ -80,6 +83,7 @@ impl Conv {
             channels_last: false,
             relu: false,
             kernels: Kernels::Auto,
+            sums: Sums::F32,
         }
     }
 
@@ -295,7 +299,7 @@ impl<T: Float> PreparedConv<T> {
             || dry_run::is_hopeless::<T>(stream, output.len());
         let call = self.call(stream, problem, input, residual, output)?;
         if on_host {
-            cpu::queue(call)
+            cpu::queue(call, self.conv.sums)
         } else {
             self.planner.run(call, &self.conv.target::<T>(stream)?)
         }

@@ -20,6 +20,7 @@ pub use self::epilogue::Epilogue;
 pub(crate) use self::kernels::units;
 pub use self::prepared::PreparedGemm;
 use self::problem::Problem;
+use crate::cpu_product::Sums;
 use crate::float::ElementType;
 use crate::plan::Target;
 use crate::{Activation, Float, Kernels, dry_run};
@@ -62,6 +63,8 @@ pub struct Gemm {
     beta: f32,
     gated: bool,
     kernels: Kernels,
+    /// On the CPU.
+    sums: Sums,
 }
 
 /// B, and where it came from.
@@ -84,6 +87,7 @@ impl Gemm {
             beta: 0.0,
             gated: false,
             kernels: Kernels::Auto,
+            sums: Sums::F32,
         }
     }
 
@@ -320,10 +324,14 @@ impl Gemm {
         if stream.device().kind() == DeviceKind::Cpu
             || dry_run::is_hopeless::<C>(stream, problem.outputs())
         {
-            norm::before(call, |call| cpu::run(call, epilogue.activation))
+            norm::before(call, |call| cpu::run(call, epilogue.activation, self.sums))
         } else {
             plan::run(call, Target::new(OPERATION, stream.device(), element, self.kernels)?)
         }
+    }
+
+    pub(crate) fn sums(self, sums: Sums) -> Self {
+        Self { sums, ..self }
     }
 
     fn with_rows(mut self, m: usize) -> Self {

@@ -154,6 +154,23 @@ pub fn seeded_layers(target: &Target) -> Outcome {
         .try_for_each(|layer| case::check(&layer, target))
 }
 
+/// PyTorch's own CPU kernels reach 9e-8 on these layers.
+pub fn sums_in_f64_on_the_cpu() -> Outcome {
+    let target = Target::new(&Device::cpu(), Kernels::Auto)?;
+    let layers =
+        [([2, 40, 14, 14], 72, 1, 1), ([1, 96, 14, 14], 16, 3, 1), ([2, 200, 14, 14], 130, 1, 2)];
+    let layers =
+        layers.map(|(images, outputs, side, stride)| Layer::new(images, outputs, side, stride));
+    layers.into_iter().flat_map(Layer::in_both_layouts).try_for_each(|layer| {
+        let arrays = layer.arrays();
+        case::compare(
+            &case::results::<f32>(&layer, &target, &arrays)?,
+            layer.reference(&arrays),
+            1e-7,
+        )
+    })
+}
+
 pub fn finite_differences(target: &Target) -> Outcome {
     let mut rng = Rng::with_seed(2);
     (0..8).try_for_each(|_| case::finite_differences(&seeded(&mut rng), target))

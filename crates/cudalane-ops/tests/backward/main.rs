@@ -69,6 +69,7 @@ fn main() -> ExitCode {
     on_families(&mut suite, "conv::several_runs", conv::several_runs);
     suite.on_gpu("attention::past_32_bits", &[], attention::past_32_bits);
     suite.on_gpu("conv::past_32_bits", &[], conv::past_32_bits);
+    suite.test("cpu::conv::sums_in_f64", &[], conv::sums_in_f64_on_the_cpu);
     suite.test("dry_run::attention", &[], attention::dry_run);
     suite.test("dry_run::conv", &[], conv::dry_run);
     for capability in ["75", "80", "90"] {

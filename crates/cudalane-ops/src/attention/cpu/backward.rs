@@ -12,7 +12,7 @@ use super::super::problem::{OPERATION, Problem};
 use super::super::{AttentionExtras, AttentionGradients};
 use super::head::{Head, Inputs};
 use crate::Float;
-use crate::cpu_product::product;
+use crate::cpu_product::Sums;
 use crate::float::ViaF32;
 use crate::jit::lock;
 
@@ -71,7 +71,13 @@ impl Matrix {
         let (mut result, strides) = (Self::zeros(self.rows, other.rows), [self.channels, 1]);
         if self.channels > 0 {
             let (sizes, b) = ([self.rows, other.rows, self.channels], [1, self.channels]);
-            product(sizes, (&self.values, strides), (&other.values, b), &mut result.values, false);
+            Sums::F64.product(
+                sizes,
+                (&self.values, strides),
+                (&other.values, b),
+                &mut result.values,
+                false,
+            );
         }
         result
     }
@@ -84,7 +90,7 @@ impl Matrix {
             let strides = if is_transposed { [1, weights.channels] } else { [weights.channels, 1] };
             let (a, b) = ((&*weights.values, strides), (&*factor.values, [self.channels, 1]));
             let mut part = vec![0.0; self.values.len()];
-            product([self.rows, self.channels, factor.rows], a, b, &mut part, false);
+            Sums::F64.product([self.rows, self.channels, factor.rows], a, b, &mut part, false);
             self.values.iter_mut().zip(part).for_each(|(sum, part)| *sum += part);
         }
     }

@@ -6,7 +6,7 @@
 use std::ops::Range;
 
 use crate::Float;
-use crate::cpu_product::product;
+use crate::cpu_product::Sums;
 use crate::float::ViaF32;
 
 /// The most rows that take the keys in runs.
@@ -47,7 +47,7 @@ impl<'a, T: Float> Tile<'a, T> {
         }
         if rows > FEW_ROWS {
             let tile = (self.gather(0..keys), [1, channels]);
-            return product(
+            return Sums::F32.product(
                 [rows, keys, channels],
                 (queries, [channels, 1]),
                 tile,
@@ -73,7 +73,7 @@ impl<'a, T: Float> Tile<'a, T> {
         }
         if rows > FEW_ROWS {
             let tile = (self.gather(0..keys), [channels, 1]);
-            product([rows, channels, keys], (weights, [keys, 1]), tile, sums, false);
+            Sums::F32.product([rows, channels, keys], (weights, [keys, 1]), tile, sums, false);
             if !sums.iter().fold(false, |any, sum| any | sum.is_nan()) {
                 return;
             }

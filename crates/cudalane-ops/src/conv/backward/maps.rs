@@ -254,13 +254,13 @@ impl Windows {
     ) -> Result<()> {
         assert!(images.len() == self.map.count && columns.len() >= self.len);
         if stream.device().kind() == DeviceKind::Cpu {
-            let mut sums = stream.zeros::<f32>(images.len())?;
+            let mut sums = stream.zeros::<f64>(images.len())?;
             let operands = (columns, &mut sums, images);
             return stream.compute(OPERATION, operands, move |(columns, sums, images)| {
                 self.for_each(|from, to| {
-                    to.into_iter().for_each(|to| sums[to] += columns[from].widen())
+                    to.into_iter().for_each(|to| sums[to] += f64::from(columns[from].widen()))
                 });
-                T::narrow_slice(sums, images);
+                images.iter_mut().zip(sums).for_each(|(to, sum)| *to = T::narrow(*sum as f32));
                 Ok(())
             });
         }

@@ -8,6 +8,7 @@ use super::super::problem::{Axis, Bank, OPERATION, Problem};
 use super::super::{Conv, ConvWeights};
 use super::hopper;
 use super::maps::{Columns, Windows, permute};
+use crate::cpu_product::Sums;
 use crate::plan::Target;
 use crate::{Float, Gemm, Kernels, Reduce};
 
@@ -84,7 +85,8 @@ impl<T: Float> Pass<'_, T> {
             let mut arranged = self.workspace(filters.len())?;
             permute(stream, axes, filters, arranged.view_mut())?;
             let conv = conv.groups(bank.groups).channels_last(bank.channels_last);
-            conv.kernels(self.kernels).prepare::<T>(stream, ConvWeights::new(&arranged))
+            Conv { kernels: self.kernels, sums: Sums::F64, ..conv }
+                .prepare::<T>(stream, ConvWeights::new(&arranged))
         };
 
         // Where the input is far larger than the output, that would mostly multiply padding.
@@ -194,6 +196,7 @@ impl<T: Float> Pass<'_, T> {
                 .leading_dimensions(left.1, right.1, k)
                 .batch_strides(left.2, right.2, outputs * k)
                 .kernels(self.kernels)
+                .sums(Sums::F64)
                 .run_to_f32(stream, a, b, sums.slice_mut(first..)?)?;
         }
         Ok(sums)

@@ -18,6 +18,7 @@ pub(super) use self::nhwc::transpose;
 use super::kernels::Call;
 use super::problem::{OPERATION, Problem};
 use crate::Float;
+use crate::cpu_product::Sums;
 use crate::float::{ElementType, ViaF32};
 
 const PIXELS: usize = 192;
@@ -46,20 +47,20 @@ pub(super) fn fold(
 }
 
 /// Queues `call` as work for the host.
-pub(super) fn queue(call: Call) -> Result<()> {
+pub(super) fn queue(call: Call, sums: Sums) -> Result<()> {
     match call.element {
-        ElementType::F32 => queue_as::<f32>(call),
-        ElementType::Bf16 => queue_as::<bf16>(call),
-        ElementType::F16 => queue_as::<f16>(call),
+        ElementType::F32 => queue_as::<f32>(call, sums),
+        ElementType::Bf16 => queue_as::<bf16>(call, sums),
+        ElementType::F16 => queue_as::<f16>(call, sums),
     }
 }
 
-fn queue_as<T: Float>(call: Call) -> Result<()> {
+fn queue_as<T: Float>(call: Call, sums: Sums) -> Result<()> {
     let Call { stream, problem, input, filters, affine, residual, output, relu, .. } = call;
     let residual = residual.map(View::cast::<T>).transpose()?;
     let operands = ((input.cast::<T>()?, filters, affine, residual), output.cast::<T>()?);
     stream.compute(OPERATION, operands, move |((input, filters, affine, residual), to)| {
-        convolve(&Operands { problem, input, filters, affine, residual, relu }, to);
+        convolve(&Operands { problem, input, filters, affine, residual, relu, sums }, to);
         Ok(())
     })
 }
@@ -73,6 +74,7 @@ struct Operands<'a, T> {
     affine: &'a [f32],
     residual: Option<&'a [T]>,
     relu: bool,
+    sums: Sums,
 }
 
 #[derive(Default)]

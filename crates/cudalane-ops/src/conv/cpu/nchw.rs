@@ -5,7 +5,6 @@ use std::ops::Range;
 use super::{Aligned, Operands, Output, Place, pieces};
 use crate::Float;
 use crate::conv::problem::{Axis, Problem};
-use crate::cpu_product::product;
 use crate::float::ViaF32;
 
 /// Sets `sums` to those over the k in `run`.
@@ -26,7 +25,7 @@ pub(super) fn multiply<T: Float>(
     }
     let filters = (&operands.filters[place.channels.start * bank.k + run.start..], [bank.k, 1]);
     let unfolded = (&unfolded[..], [pixels, 1]);
-    product([channels, pixels, run.len()], filters, unfolded, sums, false);
+    operands.sums.product([channels, pixels, run.len()], filters, unfolded, sums, false);
 }
 
 /// The part of one output row that a task makes.

@@ -8,7 +8,6 @@ use rayon::prelude::*;
 use super::{Aligned, Operands, Output, Place, pieces};
 use crate::Float;
 use crate::conv::problem::{Axis, Bank, Problem};
-use crate::cpu_product::product;
 use crate::float::ViaF32;
 
 /// Rearranges OIHW `filters`, which are not empty.
@@ -69,7 +68,7 @@ pub(super) fn multiply<T: Float>(
         }
     }
     let (unfolded, filters) = ((&unfolded[..], [run.len(), 1]), (filters, [bank.channels(), 1]));
-    product([pixels, channels, run.len()], unfolded, filters, sums, false);
+    operands.sums.product([pixels, channels, run.len()], unfolded, filters, sums, false);
 }
 
 /// A pixel's image, and its row and column in the output.

@@ -17,8 +17,9 @@ use half::{bf16, f16};
 use super::OPERATION;
 use super::call::Call;
 use super::problem::{Operand, Problem};
+use crate::cpu_product::Sums;
 use crate::float::{ElementType, ViaF32};
-use crate::{Activation, Float, cpu_product};
+use crate::{Activation, Float};
 
 /// The most elements in a block of C.
 const BLOCK: usize = 256 * 256;
@@ -55,26 +56,27 @@ struct Inputs<'a, T> {
     to_value: usize,
     /// Whether the whole product goes to `dots`.
     by_dots: bool,
+    sums: Sums,
 }
 
 /// Queues a `call` that has no norm.
-pub(super) fn run(call: Call, activation: Option<Activation>) -> Result<()> {
+pub(super) fn run(call: Call, activation: Option<Activation>, sums: Sums) -> Result<()> {
     match (call.element, call.problem.c_is_f32()) {
-        (ElementType::F32, _) => queue::<f32, f32>(call, activation),
-        (ElementType::Bf16, false) => queue::<bf16, bf16>(call, activation),
-        (ElementType::Bf16, true) => queue::<bf16, f32>(call, activation),
-        (ElementType::F16, false) => queue::<f16, f16>(call, activation),
-        (ElementType::F16, true) => queue::<f16, f32>(call, activation),
+        (ElementType::F32, _) => queue::<f32, f32>(call, activation, sums),
+        (ElementType::Bf16, false) => queue::<bf16, bf16>(call, activation, sums),
+        (ElementType::Bf16, true) => queue::<bf16, f32>(call, activation, sums),
+        (ElementType::F16, false) => queue::<f16, f16>(call, activation, sums),
+        (ElementType::F16, true) => queue::<f16, f32>(call, activation, sums),
     }
 }
 
-fn queue<T: Float, C: Float>(call: Call, activation: Option<Activation>) -> Result<()> {
+fn queue<T: Float, C: Float>(call: Call, activation: Option<Activation>, sums: Sums) -> Result<()> {
     let Call { stream, problem, a, b, bias, residual, c, .. } = call;
     let [bias, residual] = [bias, residual].map(|view| view.map(View::cast::<T>).transpose());
     let operands = (a.cast::<T>()?, b.cast::<T>()?, bias?, residual?, c.cast::<C>()?);
-    let (to_value, by_dots) = (problem.b.rows, dots::serves(&problem));
+    let (to_value, by_dots) = (problem.b.rows, sums == Sums::F32 && dots::serves(&problem));
     stream.compute(OPERATION, operands, move |(a, b, bias, residual, c)| {
-        let inputs = Inputs { a, b, bias, residual, activation, to_value, by_dots };
+        let inputs = Inputs { a, b, bias, residual, activation, to_value, by_dots, sums };
         share(&problem, inputs, Output { start: c.as_mut_ptr(), borrow: PhantomData });
         Ok(())
     })
@@ -107,7 +109,7 @@ fn compute<T: Float, C: Float>(problem: &Problem, inputs: Inputs<T>, batch: usiz
     let affine = |first: usize| {
         let a = &inputs.a[batch * problem.a.batch_stride..];
         let b = &inputs.b[batch * problem.b.batch_stride + first * problem.b.row_stride..];
-        let mut sums = product(problem, [a, b], inputs.by_dots, 0..problem.k);
+        let mut sums = product(problem, Inputs { a, b, ..inputs }, 0..problem.k);
         sums.iter_mut().for_each(|sum| *sum *= alpha);
         if let Some(bias) = inputs.bias {
             sums.chunks_exact_mut(columns).for_each(|row| add(row, 1.0, &bias[first..]));
@@ -146,18 +148,13 @@ fn add<T: Float>(sums: &mut [f32], factor: f32, terms: &[T]) {
     sums.iter_mut().zip(terms).for_each(|(sum, term)| *sum += factor * term.widen());
 }
 
-/// One batch's product over `ks`, as a dense matrix.
-fn product<T: Float>(
-    problem: &Problem,
-    both: [&[T]; 2],
-    by_dots: bool,
-    ks: Range<usize>,
-) -> Vec<f32> {
+/// The product of the first batch of A and B over `ks`, as a dense matrix.
+fn product<T: Float>(problem: &Problem, inputs: Inputs<T>, ks: Range<usize>) -> Vec<f32> {
     if ks.len() > LONGEST_RUN {
         let middle = ks.start.midpoint(ks.end);
         let (mut sums, rest) = rayon::join(
-            || product(problem, both, by_dots, ks.start..middle),
-            || product(problem, both, by_dots, middle..ks.end),
+            || product(problem, inputs, ks.start..middle),
+            || product(problem, inputs, middle..ks.end),
         );
         add(&mut sums, 1.0, &rest);
         return sums;
@@ -169,16 +166,16 @@ fn product<T: Float>(
         return sums;
     }
     let (a, b) =
-        (&both[0][ks.start * problem.a.k_stride..], &both[1][ks.start * problem.b.k_stride..]);
+        (&inputs.a[ks.start * problem.a.k_stride..], &inputs.b[ks.start * problem.b.k_stride..]);
     let (a, [a_row, a_k]) = widened(a, &problem.a, k);
-    if by_dots {
+    if inputs.by_dots {
         dots::multiply([rows, k], (&a, a_row), (b, problem.b.row_stride), &mut sums);
     } else {
         let (b, [b_row, b_k]) = widened(b, &problem.b, k);
         for first in (0..k).step_by(INNER_RUN) {
             let (a, b) = ((&a[first * a_k..], [a_row, a_k]), (&b[first * b_k..], [b_k, b_row]));
             let size = [rows, columns, INNER_RUN.min(k - first)];
-            cpu_product::product(size, a, b, &mut sums, first > 0);
+            inputs.sums.product(size, a, b, &mut sums, first > 0);
         }
     }
     sums
