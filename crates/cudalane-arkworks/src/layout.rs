@@ -58,13 +58,11 @@ pub trait Curve: AffineRepr<ScalarField: ScalarField> + Twinned {}
 
 pub trait Twinned: Stored<Limbs = <Self::Twin as msm::Curve>::Point> {
     type Twin: msm::Curve + Default;
+}
 
-    /// For points as arkworks stores them.
-    fn msm(scalar_form: Form) -> Msm<Self::Twin> {
-        Msm::new(Self::Twin::default())
-            .with_point_form(Form::Montgomery)
-            .with_scalar_form(scalar_form)
-    }
+/// The operation for points as arkworks stores them.
+pub fn on_curve<G: Curve>(scalar_form: Form) -> Msm<G::Twin> {
+    Msm::new(G::Twin::default()).with_point_form(Form::Montgomery).with_scalar_form(scalar_form)
 }
 
 macro_rules! curve {
@@ -89,5 +87,5 @@ macro_rules! curve {
 
 curve!(ark_bn254::g1::Config, msm::Bn254G1, x);
 curve!(ark_bn254::g2::Config, msm::Bn254G2, x.c0);
-curve!(ark_bls12_381::g1::Config, msm::Bls12381G1, x);
-curve!(ark_bls12_381::g2::Config, msm::Bls12381G2, x.c0);
+curve!(ark_bls12_381::g1::Config, msm::Bls12_381G1, x);
+curve!(ark_bls12_381::g2::Config, msm::Bls12_381G2, x.c0);

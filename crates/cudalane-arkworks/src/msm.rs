@@ -5,10 +5,10 @@ use std::slice;
 use ark_ff::BigInt;
 use cudalane::{Buffer, Result, Stream, View};
 use cudalane_ops::field::Form;
-use cudalane_ops::msm::{Check, Prepared, Scalar};
+use cudalane_ops::msm::{Check, PreparedBases, Scalar};
 
 use crate::Curve;
-use crate::layout::{limbs, limbs_mut};
+use crate::layout::{limbs, limbs_mut, on_curve};
 
 /// Σ scalars\[i\]·bases\[i\], as `VariableBaseMSM::msm` gives. The input need not fit on the device.
 ///
@@ -37,7 +37,7 @@ fn once<G: Curve>(
     form: Form,
 ) -> Result<G::Group> {
     let mut sum = stream.zeros(1)?;
-    G::msm(form).run_from_host(stream, limbs(bases), scalars, &mut sum)?;
+    on_curve::<G>(form).run_from_host(stream, limbs(bases), scalars, &mut sum)?;
     Pending::<G>(sum).wait(stream)
 }
 
@@ -46,24 +46,32 @@ fn once<G: Curve>(
 /// # Errors
 /// [`InvalidInput`](cudalane::ErrorKind::InvalidInput), with the index of the first bad point.
 pub fn check<G: Curve>(stream: &Stream, points: &[G], check: Check) -> Result<()> {
-    G::msm(Form::Plain).check_from_host(stream, limbs(points), check)
+    on_curve::<G>(Form::Plain).check_from_host(stream, limbs(points), check)
 }
 
 /// Bases that stay on a device for many sums, such as a KZG commitment key.
 #[derive(Debug)]
 pub struct Bases<G: Curve> {
     stream: Stream,
-    prepared: Prepared<G::Twin>,
+    prepared: PreparedBases<G::Twin>,
 }
 
 impl<G: Curve> Bases<G> {
-    /// Uploads `bases`, and keeps up to `budget` bytes of their multiples, which make sums faster.
+    /// Uploads `bases`.
     ///
     /// # Errors
     /// If the device has no room for them.
-    pub fn new(stream: &Stream, bases: &[G], budget: usize) -> Result<Self> {
+    pub fn new(stream: &Stream, bases: &[G]) -> Result<Self> {
+        Self::with_budget(stream, bases, 0)
+    }
+
+    /// [`new`](Self::new), with up to `budget` bytes of their multiples, which make sums faster.
+    ///
+    /// # Errors
+    /// As `new`.
+    pub fn with_budget(stream: &Stream, bases: &[G], budget: usize) -> Result<Self> {
         let prepared =
-            G::msm(Form::Plain).prepare(stream, &stream.upload(limbs(bases))?, budget)?;
+            on_curve::<G>(Form::Plain).prepare(stream, &stream.upload(limbs(bases))?, budget)?;
         Ok(Self { stream: stream.clone(), prepared })
     }
 
@@ -88,7 +96,12 @@ impl<G: Curve> Bases<G> {
     /// Starts a sum of scalars in Montgomery form.
     pub(crate) fn queue(&self, scalars: View<'_, Scalar>) -> Result<Pending<G>> {
         let mut sum = self.stream.zeros(1)?;
-        G::msm(Form::Montgomery).run_prepared(&self.stream, &self.prepared, scalars, &mut sum)?;
+        on_curve::<G>(Form::Montgomery).run_prepared(
+            &self.stream,
+            &self.prepared,
+            scalars,
+            &mut sum,
+        )?;
         Ok(Pending(sum))
     }
 }

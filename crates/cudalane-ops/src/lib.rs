@@ -1,7 +1,8 @@
 //! Operations for neural networks, provers and FHE, on [`cudalane`].
 //!
-//! Each operation is safe, checks its arguments, never makes the host wait, and runs on a GPU, on
-//! the CPU and in a dry run. The crate uses only `cudalane`'s public API.
+//! Each operation is safe, checks its arguments, and runs on a GPU, on the CPU and in a dry run.
+//! Only MSM's checks of points and its calls on host memory make the host wait. The crate uses only
+//! `cudalane`'s public API.
 //!
 //! | Feature, on by default | Builds |
 //! |---|---|

@@ -47,7 +47,7 @@ const ACTIONS: &[Action] = &[
         )
     },
     |free, _, size| {
-        let (graph, _) = free.device().arena().capture(|stream| {
+        let (graph, _) = free.device().arena().capture_returning(|stream| {
             drop(stream.zeros::<u8>(size)?);
             stream.zeros::<u8>(size)
         })?;

@@ -123,7 +123,7 @@ impl<SC: Config> Prover<SC> {
         trace: DenseMatrix<SC::Field, impl DenseStorage<SC::Field>>,
         public_values: &[SC::Field],
     ) -> Result<(Proof<SC>, Vec<Stage>)> {
-        let mut stopwatch = Stopwatch::start(&self.plan.stream);
+        let mut stopwatch = Stopwatch::start(&self.plan.stream)?;
         let proof = self.run(trace, public_values, &mut stopwatch)?;
         stopwatch.lap("finish freeing the trace")?;
         Ok((proof, stopwatch.stages))

@@ -24,7 +24,7 @@
 //! # Ok::<(), cudalane::Error>(())
 //! ```
 //!
-//! The `cudalane-ops` crate adds SGEMM, attention, convolution and NTTs, which run on all three.
+//! The `cudalane-ops` crate adds kernels for neural networks, provers and FHE, which run on all three.
 
 #![warn(missing_debug_implementations)]
 

@@ -8,7 +8,7 @@ from types import TracebackType
 
 from . import _attention, _convolution, _products, _routing
 
-__all__ = ["Enabled", "disable", "enable", "stats"]
+__all__ = ["disable", "enable", "stats"]
 
 _ROUTES = _products.ROUTES | _attention.ROUTES | _convolution.ROUTES
 

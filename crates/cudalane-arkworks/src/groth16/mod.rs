@@ -84,7 +84,7 @@ impl<E: Engine> Prover<E> {
         }
         // Every point gets the same number of multiples. One of G2 is as large as two of G1.
         let share = budget / (4 * a.len() + h.len() + l.len());
-        let on_g1 = |query: &[E::G1Affine]| Bases::new(stream, query, share * query.len());
+        let on_g1 = |query: &[E::G1Affine]| Bases::with_budget(stream, query, share * query.len());
         Ok(Self {
             stream: stream.clone(),
             verifying_key: prepare_verifying_key(&key.vk),
@@ -93,7 +93,7 @@ impl<E: Engine> Prover<E> {
             quotient: Quotient::new::<E::ScalarField>(stream, size)?,
             a: on_g1(a)?,
             b_g1: on_g1(b_g1)?,
-            b_g2: Bases::new(stream, b_g2, 2 * share * b_g2.len())?,
+            b_g2: Bases::with_budget(stream, b_g2, 2 * share * b_g2.len())?,
             h: on_g1(h)?,
             l: on_g1(l)?,
         })

@@ -5,6 +5,8 @@ mod circuit;
 mod groth16;
 mod msm;
 mod ntt;
+#[path = "../../../cudalane-ops/tests/common/orders.rs"]
+mod orders;
 
 fn main() -> std::process::ExitCode {
     let mut suite = testkit::Suite::new();

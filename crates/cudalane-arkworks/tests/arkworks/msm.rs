@@ -8,7 +8,7 @@ use bytemuck::{Zeroable, cast_slice, cast_slice_mut};
 use cudalane::{Device, DeviceKind, ErrorKind::InvalidInput, PoolOptions, Profile};
 use cudalane_arkworks::{Bases, Check};
 use cudalane_ops::field::Form;
-use cudalane_ops::msm::{Bls12381G1, Bls12381G2, Bn254G1, Bn254G2, Curve, Msm};
+use cudalane_ops::msm::{Bls12_381G1, Bls12_381G2, Bn254G1, Bn254G2, Curve, Msm};
 use testkit::{Context, Outcome, Suite, assert_error, ensure, sim};
 
 use crate::raw;
@@ -27,8 +27,8 @@ pub fn add(suite: &mut Suite) {
     on_curves! {
         "bn254_g1": Bn254, Bn254G1, 20;
         "bn254_g2": ark_bn254::g2::Config, Bn254G2, 18;
-        "bls12_381_g1": ark_bls12_381::g1::Config, Bls12381G1, 19;
-        "bls12_381_g2": ark_bls12_381::g2::Config, Bls12381G2, 17;
+        "bls12_381_g1": ark_bls12_381::g1::Config, Bls12_381G1, 19;
+        "bls12_381_g2": ark_bls12_381::g2::Config, Bls12_381G2, 17;
     }
     suite.on_devices("msm::vectors_and_pieces_match", pieces);
     suite.on_devices("msm::a_capture_replays_with_new_scalars", capture);
@@ -86,7 +86,7 @@ where
                 budgets.into_iter().take(if device.kind() == DeviceKind::Cpu { 1 } else { 3 })
             {
                 ensure!(
-                    Bases::new(&stream, bases, budget)?.msm(scalars)? == expected,
+                    Bases::with_budget(&stream, bases, budget)?.msm(scalars)? == expected,
                     "{case}, {budget}"
                 );
             }
@@ -165,11 +165,12 @@ where
         .zip(&scalars)
         .map(|(base, x)| ark_ec::scalar_mul::double_and_add_affine(base, x.into_bigint()))
         .sum();
-    ensure!(Bases::new(&stream, &bases, usize::MAX)?.msm(&scalars)? == expected);
+    ensure!(Bases::new(&stream, &bases)?.msm(&scalars)? == expected);
+    ensure!(Bases::with_budget(&stream, &bases, usize::MAX)?.msm(&scalars)? == expected);
 
     (bases[3].y, bases[7].y) = (P::BaseField::ZERO, P::BaseField::ONE);
     assert_error(check(&bases, Check::OnCurve), InvalidInput, &["index 3", "not on the curve"]);
-    Bases::new(&stream, &bases, usize::MAX)?.msm(&scalars).map(drop)?;
+    Bases::with_budget(&stream, &bases, usize::MAX)?.msm(&scalars).map(drop)?;
     Ok(())
 }
 

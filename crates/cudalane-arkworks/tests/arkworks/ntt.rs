@@ -5,12 +5,13 @@
 use ark_bn254::Fr;
 use ark_ff::{Fp256, MontBackend, MontConfig, PrimeField};
 use ark_poly::{EvaluationDomain, Radix2EvaluationDomain};
-use cudalane::{Device, DeviceKind, ErrorKind, Stream};
+use cudalane::{Device, DeviceKind, ErrorKind};
 use cudalane_arkworks::{Fft, ScalarField};
 use cudalane_ops::field::{Form, Vectors};
-use cudalane_ops::ntt::{Element, Field, Ntt, Order};
+use cudalane_ops::ntt::{Field, Ntt};
 use testkit::{Context, Outcome, Suite, assert_error, ensure};
 
+use crate::orders::check;
 use crate::raw;
 
 #[derive(MontConfig)]
@@ -35,36 +36,6 @@ pub fn add(suite: &mut Suite) {
 fn lengths(device: &Device, most_bits: u32) -> impl Iterator<Item = usize> {
     let fewer = if device.kind() == DeviceKind::Cpu { 4 } else { 0 };
     (0..=most_bits - fewer).map(|bits| 1 << bits)
-}
-
-/// Checks every order in both directions. The inverse starts from the peer's result, not ours.
-fn check<E: Element>(
-    stream: &Stream,
-    plan: &Ntt<E>,
-    coefficients: &[E],
-    evaluations: &[E],
-) -> Outcome {
-    let both_orders = |natural: &[E]| {
-        let unused = usize::BITS - natural.len().ilog2();
-        let reversed = (0..natural.len()).map(|i| natural[i.reverse_bits().unbounded_shr(unused)]);
-        [natural.to_vec(), reversed.collect()]
-    };
-    let (x, y) = (both_orders(coefficients), both_orders(evaluations));
-    let (mut data, mut result) = (stream.zeros(coefficients.len())?, coefficients.to_vec());
-    for (order, from, to) in
-        [(Order::Nn, 0, 0), (Order::Nr, 0, 1), (Order::Rn, 1, 0), (Order::Rr, 1, 1)]
-    {
-        let plan = plan.with_order(order);
-        stream.upload_into(&x[from], &mut data)?;
-        plan.forward_in_place(stream, &mut data)?;
-        stream.download_into(&data, &mut result)?;
-        ensure!(result == y[to], "forward, {plan:?}");
-        stream.upload_into(&y[from], &mut data)?;
-        plan.inverse_in_place(stream, &mut data)?;
-        stream.download_into(&data, &mut result)?;
-        ensure!(result == x[to], "inverse, {plan:?}");
-    }
-    Ok(())
 }
 
 fn transforms<F: ScalarField>(device: &Device, field: Field<[u64; 4]>, most_bits: u32) -> Outcome {

@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 use bytemuck::{bytes_of, cast_slice, pod_read_unaligned};
 use cudalane::{Buffer, Device, Stream};
 use cudalane_ops::field::{Field, Form};
-use cudalane_ops::msm::{Bls12381G1, Bls12381G2, Bn254G1, Bn254G2, Curve, Msm, Scalar};
+use cudalane_ops::msm::{Bls12_381G1, Bls12_381G2, Bn254G1, Bn254G2, Curve, Msm, Scalar};
 use fastrand::Rng;
 use rayon::prelude::*;
 
@@ -28,7 +28,7 @@ struct Timing {
 pub fn run(bench: &mut Bench) -> Result<()> {
     let sizes: &[u32] = if bench.is_gpu() { &[16, 18, 20, 22, 24] } else { &[8] };
     compare(bench, "bn254", (Bn254G1, Bn254G2), sizes)?;
-    compare(bench, "bls12-381", (Bls12381G1, Bls12381G2), sizes)
+    compare(bench, "bls12-381", (Bls12_381G1, Bls12_381G2), sizes)
 }
 
 fn compare<G1: Curve, G2: Curve>(

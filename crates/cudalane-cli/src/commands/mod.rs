@@ -37,6 +37,7 @@ pub enum Command {
     /// Check each kernel's result, then time it beside its peer
     Bench(bench::Options),
     /// Time every plan that the planner weighs on seeded shapes, to fit its costs again
+    #[command(hide = true)]
     TimePlans(plans::Options),
     /// Build every built-in kernel into a folder, for a host without NVRTC
     Precompile(precompile::Options),

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use anyhow::{Context, Result, bail, ensure};
 use bytemuck::cast_slice;
 use clap::{Args, ValueEnum};
-use cudalane_ops::msm::{Bls12381G1, Bn254G1, Check, Curve, Msm, Scalar};
+use cudalane_ops::msm::{Bls12_381G1, Bn254G1, Check, Curve, Msm, Scalar};
 use rayon::prelude::*;
 
 use crate::device::Choice;
@@ -41,7 +41,7 @@ impl Options {
     pub fn run(self, device: Choice) -> Result<()> {
         match self.curve {
             CurveName::Bn254 => self.run_on(Bn254G1, device),
-            CurveName::Bls12_381 => self.run_on(Bls12381G1, device),
+            CurveName::Bls12_381 => self.run_on(Bls12_381G1, device),
         }
     }
 

@@ -32,8 +32,8 @@ pub struct Options {
     #[arg(value_parser = PossibleValuesParser::new(cases::F32.iter().map(|cases| cases.operation)))]
     operation: String,
     /// The element type
-    #[arg(long = "type", value_name = "TYPE", value_parser = ["f32", "bf16"], default_value = "f32")]
-    element: String,
+    #[arg(long, value_name = "TYPE", value_parser = ["f32", "bf16"], default_value = "f32")]
+    dtype: String,
     /// How many seeded problems to time
     #[arg(long, value_name = "N", default_value_t = 400)]
     count: usize,
@@ -44,7 +44,7 @@ pub struct Options {
 
 impl Options {
     pub fn run(self, choice: Choice) -> Result<()> {
-        match &*self.element {
+        match &*self.dtype {
             "bf16" => self.time_all(choice, cases::BF16),
             _ => self.time_all(choice, cases::F32),
         }

@@ -1,7 +1,7 @@
 //! `cudalane msm` and its benchmark.
 
 use cudalane::Device;
-use cudalane_ops::msm::{Bls12381G1, Bn254G1, Curve};
+use cudalane_ops::msm::{Bls12_381G1, Bn254G1, Curve};
 use testkit::{Outcome, Suite};
 
 use crate::support::Sandbox;
@@ -48,7 +48,7 @@ fn sums(device: &Device) -> Outcome {
     let (g, scalars) = (Bn254G1::GENERATOR, [[3, 0, 0, 0], [7; 4], minus_one::<Bn254G1>()]);
     assert_eq!(sum(device, "bn254", &[g, [[0; 4]; 2], g], &scalars), TWICE.concat());
     assert_eq!(sum::<4>(device, "bn254", &[], &[]), [0; 8]);
-    let (g, scalars) = (Bls12381G1::GENERATOR, [[2, 0, 0, 0], minus_one::<Bls12381G1>()]);
+    let (g, scalars) = (Bls12_381G1::GENERATOR, [[2, 0, 0, 0], minus_one::<Bls12_381G1>()]);
     assert_eq!(sum(device, "bls12-381", &[g, g], &scalars), g.concat());
     Ok(())
 }
@@ -63,7 +63,7 @@ fn bad_input(device: &Device) -> Outcome {
         "torsion.npy",
         "<u8",
         &[2, 2, 6],
-        &[Bls12381G1::GENERATOR, [[0; 6], [2, 0, 0, 0, 0, 0]]],
+        &[Bls12_381G1::GENERATOR, [[0; 6], [2, 0, 0, 0, 0, 0]]],
     );
     sandbox.save("two.npy", "<u8", &[2, 4], &[[1u64; 4]; 2]);
     sandbox.save("one.npy", "<u8", &[1, 4], &[1u64; 4]);

@@ -10,7 +10,7 @@ use super::{Constants, Element, Field, Residue};
 
 /// A field that [`Vectors`](super::Vectors) works in: a [`Field`] or a [`Quartic`](super::Quartic).
 ///
-/// This trait is sealed.
+/// This trait is sealed. The methods of its private supertrait are no part of the API.
 pub trait FiniteField: Copy + Debug + Send + Sync + 'static + Algebra<Self::Element> {
     /// How an element is stored.
     type Element: Pod + Debug + Eq + Send + Sync;

@@ -44,7 +44,7 @@ impl<'a> Matrix<'a> {
     /// A matrix whose element (i, j) is at i·`row_stride` + j·`column_stride`.
     ///
     /// # Errors
-    /// If an element lies past the end of `data`.
+    /// If an element lies past the end of `data`, or a row has more elements than `data`.
     pub fn strided(
         data: impl Into<View<'a, u32>>,
         rows: usize,
@@ -54,6 +54,10 @@ impl<'a> Matrix<'a> {
     ) -> Result<Self> {
         let data = data.into();
         if rows > 0 && columns > 0 {
+            if columns > data.len() {
+                let len = data.len();
+                return Err(invalid(format!("a row of {columns} reaches past its {len} elements")));
+            }
             let reach = |count: usize, stride: usize| (count - 1).saturating_mul(stride);
             if reach(rows, row_stride).saturating_add(reach(columns, column_stride)) >= data.len() {
                 return Err(invalid(format!(

@@ -16,7 +16,7 @@ use bytemuck::{bytes_of, cast_slice};
 pub use check::Check;
 pub(crate) use cuda::units;
 use cudalane::{Buffer, Error, ErrorKind, Result, Stream, View, ViewMut};
-pub use curves::{Bls12381G1, Bls12381G2, Bn254G1, Bn254G2, Curve};
+pub use curves::{Bls12_381G1, Bls12_381G2, Bn254G1, Bn254G2, Curve};
 
 use self::problem::{Bases, Problem};
 use crate::field::Form;
@@ -51,13 +51,13 @@ pub struct Msm<C: Curve>(Problem, PhantomData<C>);
 
 /// Bases that are kept on a device, with multiples of them. [`Msm::prepare`] makes them.
 #[derive(Debug)]
-pub struct Prepared<C: Curve> {
+pub struct PreparedBases<C: Curve> {
     /// `copies` points for each base, in Montgomery form.
     table: Buffer<C::Point>,
     copies: usize,
 }
 
-impl<C: Curve> Prepared<C> {
+impl<C: Curve> PreparedBases<C> {
     /// The number of bases.
     pub fn len(&self) -> usize {
         self.table.len() / self.copies
@@ -140,9 +140,9 @@ impl<C: Curve> Msm<C> {
         stream: &Stream,
         bases: impl Into<View<'a, C::Point>>,
         budget: usize,
-    ) -> Result<Prepared<C>> {
+    ) -> Result<PreparedBases<C>> {
         let (table, copies) = self.0.prepare(stream, bases.into().cast()?, budget)?;
-        Ok(Prepared { table: table.cast()?, copies })
+        Ok(PreparedBases { table: table.cast()?, copies })
     }
 
     /// [`run`](Self::run) on prepared bases. Vectors that are shorter use only the first of them.
@@ -152,7 +152,7 @@ impl<C: Curve> Msm<C> {
     pub fn run_prepared<'a, 'b>(
         &self,
         stream: &Stream,
-        bases: &Prepared<C>,
+        bases: &PreparedBases<C>,
         scalars: impl Into<View<'a, Scalar>>,
         output: impl Into<ViewMut<'b, C::Point>>,
     ) -> Result<()> {

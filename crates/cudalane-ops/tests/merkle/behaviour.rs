@@ -77,9 +77,15 @@ fn bad_buffers(device: &Device) -> Outcome {
     let (tree, none) = (merkle.commit(&stream, &[tall(4)?])?, data.slice(..0)?);
     refused(tree.open(&stream, &[tall(3)?], &data, &mut output), &["height of 3"]);
     refused(tree.open(&stream, &[], &data, &mut output), &["17 words", "256"]);
-    let endless = [Matrix::strided(&data, 4, usize::MAX, 0, 0)?];
-    assert_error(tree.open(&stream, &endless, &data, &mut output), ErrorKind::Overflow, &[]);
-    Ok(tree.open(&stream, &[], none, output.slice_mut(..0)?)?)
+    refused(Matrix::strided(&data, 4, usize::MAX, 0, 0), &["a row of", "16 elements"]);
+    tree.open(&stream, &[], none, output.slice_mut(..0)?)?;
+
+    let stream = Device::dry_run(Profile::h100()).stream()?;
+    let (long, mut output) = (stream.zeros(1 << 33)?, stream.zeros(8)?);
+    let tree = merkle.commit(&stream, &[Matrix::strided(&long, 4, 1, 0, 0)?])?;
+    let wide = [Matrix::strided(&long, 4, long.len(), 0, 1)?];
+    assert_error(tree.open(&stream, &wide, &long, &mut output), ErrorKind::Overflow, &[]);
+    Ok(())
 }
 
 fn words_past_p(device: &Device) -> Outcome {

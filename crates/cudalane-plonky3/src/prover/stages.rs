@@ -22,8 +22,9 @@ pub(crate) struct Stopwatch {
 }
 
 impl Stopwatch {
-    pub fn start(stream: &Stream) -> Self {
-        Self { running: Some((stream.clone(), Instant::now())), stages: Vec::new() }
+    pub fn start(stream: &Stream) -> Result<Self> {
+        stream.synchronize()?;
+        Ok(Self { running: Some((stream.clone(), Instant::now())), stages: Vec::new() })
     }
 
     /// Ends a stage.

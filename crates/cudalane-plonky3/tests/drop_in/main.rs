@@ -1,5 +1,7 @@
 //! `Dft`, `Mmcs` and the permutations under them, against Plonky3's own.
 
+#[path = "../../../cudalane-ops/tests/common/orders.rs"]
+mod orders;
 mod raw;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};

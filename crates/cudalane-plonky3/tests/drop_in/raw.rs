@@ -1,9 +1,9 @@
 //! Every size, order, coset and direction of `cudalane_ops::ntt`, and its vector operations, on
 //! Plonky3's data as it lies.
 
-use cudalane::{Device, DeviceKind, Stream};
+use cudalane::{Device, DeviceKind};
 use cudalane_ops::field::{FiniteField, Form, Quartic, Vectors};
-use cudalane_ops::ntt::{Basis, Batch, Element, Field, Lde, Ntt, Order};
+use cudalane_ops::ntt::{Basis, Batch, Element, Field, Lde, Ntt};
 use p3_baby_bear::BabyBear;
 use p3_dft::{Radix2DFTSmallBatch, TwoAdicSubgroupDft};
 use p3_field::extension::{BinomialExtensionField, BinomiallyExtendable};
@@ -12,6 +12,8 @@ use p3_goldilocks::Goldilocks;
 use p3_koala_bear::KoalaBear;
 use p3_matrix::dense::RowMajorMatrix;
 use testkit::{Context, Outcome, Rng, Suite, ensure};
+
+use crate::orders::check;
 
 pub fn add(suite: &mut Suite) {
     suite.on_devices("raw::baby_bear", |device| {
@@ -40,36 +42,6 @@ fn raw<F, E>(elements: &[F]) -> &[E] {
     assert_eq!((size_of::<F>(), align_of::<F>()), (size_of::<E>(), align_of::<E>()));
     // SAFETY: each `F` here is a wrapper of the integers in an `E`, with no padding.
     unsafe { std::slice::from_raw_parts(elements.as_ptr().cast(), elements.len()) }
-}
-
-/// Checks every order in both directions. The inverse starts from the peer's result, not ours.
-fn check<E: Element>(
-    stream: &Stream,
-    plan: &Ntt<E>,
-    coefficients: &[E],
-    evaluations: &[E],
-) -> Outcome {
-    let both_orders = |natural: &[E]| {
-        let unused = usize::BITS - natural.len().ilog2();
-        let reversed = (0..natural.len()).map(|i| natural[i.reverse_bits().unbounded_shr(unused)]);
-        [natural.to_vec(), reversed.collect()]
-    };
-    let (x, y) = (both_orders(coefficients), both_orders(evaluations));
-    let (mut data, mut result) = (stream.zeros(coefficients.len())?, coefficients.to_vec());
-    for (order, from, to) in
-        [(Order::Nn, 0, 0), (Order::Nr, 0, 1), (Order::Rn, 1, 0), (Order::Rr, 1, 1)]
-    {
-        let plan = plan.with_order(order);
-        stream.upload_into(&x[from], &mut data)?;
-        plan.forward_in_place(stream, &mut data)?;
-        stream.download_into(&data, &mut result)?;
-        ensure!(result == y[to], "forward, {plan:?}");
-        stream.upload_into(&y[from], &mut data)?;
-        plan.inverse_in_place(stream, &mut data)?;
-        stream.download_into(&data, &mut result)?;
-        ensure!(result == x[to], "inverse, {plan:?}");
-    }
-    Ok(())
 }
 
 fn transforms<F, E>(device: &Device, field: Field<E>, most_bits: u32) -> Outcome

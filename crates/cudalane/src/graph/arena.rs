@@ -19,8 +19,8 @@ use crate::{Device, Result, Stream};
 /// # use cudalane::{Device, Profile};
 /// let device = Device::dry_run(Profile::h100());
 /// let arena = device.arena();
-/// let (_small, ()) = arena.capture(|stream| stream.zeros::<u8>(1 << 20).map(drop))?;
-/// let (_large, ()) = arena.capture(|stream| stream.zeros::<u8>(8 << 20).map(drop))?;
+/// let _small = arena.capture(|stream| stream.zeros::<u8>(1 << 20).map(drop))?;
+/// let _large = arena.capture(|stream| stream.zeros::<u8>(8 << 20).map(drop))?;
 /// assert_eq!(device.usage().unwrap().peak_bytes, 8 << 20);
 /// # Ok::<(), cudalane::Error>(())
 /// ```
@@ -52,8 +52,16 @@ impl Device {
 }
 
 impl Arena {
+    /// Like [`Device::capture`], with the graph's temporaries in this arena.
+    pub fn capture(&self, record: impl FnOnce(&Stream) -> Result<()>) -> Result<Graph> {
+        self.capture_returning(record).map(|(graph, ())| graph)
+    }
+
     /// Like [`Device::capture_returning`], with the graph's temporaries in this arena.
-    pub fn capture<R>(&self, record: impl FnOnce(&Stream) -> Result<R>) -> Result<(Graph, R)> {
+    pub fn capture_returning<R>(
+        &self,
+        record: impl FnOnce(&Stream) -> Result<R>,
+    ) -> Result<(Graph, R)> {
         Graph::capture(self.clone(), record)
     }
 

@@ -83,7 +83,7 @@ fn workload(witness: Arc<()>) -> cudalane::Result<bool> {
     let (mixer, module) = (Mixer::new(&device)?, module(&device)?);
     let (source, _rest) = a.upload(&ramp(200_000))?.split(100)?;
     let mut total = b.upload(&[1; 100])?;
-    let (graph, _moved) = device.arena().capture(|stream| {
+    let (graph, _moved) = device.arena().capture_returning(|stream| {
         drop(stream.zeros::<u8>(2 << 20)?);
         mixer.run(stream, &source, &mut total, 0)?;
         stream.zeros::<u8>(2 << 20)

@@ -38,7 +38,7 @@ fn matches_queued_work(device: &Device) -> Outcome {
         let run = |stream: &Stream| program(stream, &mixer, seed, 300_000);
         let expected = contents(&stream, &run(&stream)?)?;
         let (graph, left) =
-            if seed < 3 { device.capture_returning(run) } else { arena.capture(run) }?;
+            if seed < 3 { device.capture_returning(run) } else { arena.capture_returning(run) }?;
         assert!(contents(&stream, &left)?.iter().flatten().all(|&value| value == 0));
         for _ in 0..2 {
             device.stream()?.replay(&graph)?;
@@ -100,7 +100,7 @@ fn shares_an_arena(device: &Device) -> Outcome {
     let (pool, mixer) = (device.create_pool(PoolOptions::new())?, Mixer::new(device)?);
     let (arena, streams) = (device.arena(), [device.stream()?, device.stream()?]);
     let capture = |value: u32| {
-        arena.capture(|stream| {
+        arena.capture_returning(|stream| {
             let stream = stream.with_pool(&pool)?;
             scribble(&stream, 40 * MIB)?;
             let (mut scratch, mut result) = (stream.zeros(MIB)?, stream.zeros(MIB / 2)?);

@@ -4,7 +4,7 @@ use testkit::{Outcome, Rng, ensure};
 
 use super::*;
 use crate::msm::windows::{MOST_COPIES, Windows};
-use crate::msm::{Bls12381G1, Bls12381G2, Bn254G1, Bn254G2, Check, Curve, Msm};
+use crate::msm::{Bls12_381G1, Bls12_381G2, Bn254G1, Bn254G2, Check, Curve, Msm};
 
 #[test]
 fn windows_cover_every_bit_once() {
@@ -90,5 +90,5 @@ fn every_plan_on_bn254() -> Outcome {
 #[test]
 #[ignore = "needs a GPU"]
 fn every_plan_on_bls12_381() -> Outcome {
-    matches_the_cpu(Bls12381G1).and_then(|()| matches_the_cpu(Bls12381G2))
+    matches_the_cpu(Bls12_381G1).and_then(|()| matches_the_cpu(Bls12_381G2))
 }
