@@ -48,6 +48,7 @@ const TESTS: &[(&str, Test)] = in_every_type![
 const TESTS_OF_FAMILIES: &[(&str, TestOfFamily)] = in_every_type![
     norm::layouts,
     norm::special_values,
+    norm::drifting_rows,
     sample::follows_the_formula,
     sample::special_values,
     softmax::layouts,

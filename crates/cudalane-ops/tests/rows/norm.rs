@@ -87,6 +87,24 @@ pub fn special_values<T: Float>(stream: &Stream, kernels: Kernels) -> Outcome {
     Ok(())
 }
 
+/// Parts of a long row whose means differ have to add their distances to the variance.
+pub fn drifting_rows<T: Float>(stream: &Stream, kernels: Kernels) -> Outcome {
+    for columns in [33_000, 50_257, 300_001] {
+        let ramp =
+            |row: usize, column: usize| 10.0 * row as f32 + 8.0 * column as f32 / columns as f32;
+        let x = Matrix::<T>::new(stream, Layout::dense(3, columns), ramp)?;
+        let mut out = Matrix::blank(stream, x.layout)?;
+        norm(x.layout, true, kernels).run_with(
+            stream,
+            x.view(),
+            NormTerms::new(),
+            out.view_mut(),
+        )?;
+        out.check(stream, |row| normalised(x.row(row), true))?;
+    }
+    Ok(())
+}
+
 /// So many of them read the weights from copies. The last few, alone, do not.
 pub fn many_long_unaligned_rows<T: Float>(stream: &Stream, kernels: Kernels) -> Outcome {
     const COLUMNS: usize = 50_257;

@@ -13,6 +13,22 @@ struct Sum {
   __device__ __forceinline__ Sum with(Sum other) const { return {value + other.value}; }
 };
 
+// The mean of `count` elements, and the sum of their squared distances from it. They merge by the
+// formula of Chan, Golub and LeVeque.
+struct Moments {
+  float count, mean, squares;
+
+  static __device__ __forceinline__ Moments none() { return {}; }
+
+  __device__ __forceinline__ Moments with(Moments other) const {
+    const bool leads = count > other.count || (count == other.count && mean > other.mean);
+    const Moments more = leads ? *this : other, fewer = leads ? other : *this;
+    const float all = count + other.count, distance = fewer.mean - more.mean;
+    const float shift = distance * __fdividef(fewer.count, fmaxf(all, 1.0f));
+    return {all, more.mean + shift, squares + other.squares + shift * more.count * distance};
+  }
+};
+
 // The first largest element, where a NaN is larger than any number.
 struct Largest {
   static constexpr u32 NO_INDEX = 0xffffffffu;

@@ -26,22 +26,68 @@ __device__ __forceinline__ To same_bytes(const From& from) {
 // `context` is passed on to their `with`.
 template <typename Summary, typename... Context>
 __device__ __forceinline__ Summary merge_lanes(Summary summary, u32 lanes, Context... context) {
-  static_assert(sizeof(Summary) <= sizeof(uint2));
+  static_assert(sizeof(Summary) <= sizeof(uint3));
 #pragma unroll
   for (int distance = WARP / 2; distance > 0; distance /= 2) {
     if (distance >= lanes) continue;
-    uint2 words = same_bytes<uint2>(summary);
+    uint3 words = same_bytes<uint3>(summary);
     words.x = __shfl_xor_sync(ALL_LANES, words.x, distance);
     if (sizeof(Summary) > 4) words.y = __shfl_xor_sync(ALL_LANES, words.y, distance);
+    if (sizeof(Summary) > 8) words.z = __shfl_xor_sync(ALL_LANES, words.z, distance);
     summary = summary.with(same_bytes<Summary>(words), context...);
   }
   return summary;
 }
 
+#if CLUSTERED
+// Where each block of a cluster gets the summaries of all. The blocks send them, so none has to
+// outlive another.
+struct Inbox {
+  uint4 letters[MOST_BLOCKS];
+  Mbarrier arrived;
+
+  static __device__ __forceinline__ Inbox& own() {
+    __shared__ Inbox inbox;
+    return inbox;
+  }
+
+  // Puts a letter in this inbox as block `peer` holds it, and counts its bytes there.
+  __device__ __forceinline__ void send(u32 peer, u32 sender, uint4 letter) {
+    asm volatile(
+#if __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1201
+        "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32"
+        "[%0], {%2, %3, %4, %5}, [%1];"
+#else
+        // CUDA 12.0, which builds the shipped PTX, needs a fence. It costs 2% to 4%.
+        "st.shared::cluster.v4.b32 [%0], {%2, %3, %4, %5}; fence.acq_rel.cluster;"
+        "mbarrier.complete_tx.relaxed.cluster.shared::cluster.b64 [%1], 16;"
+#endif
+        ::"r"(peer_address(shared_address(letters + sender), peer)),
+        "r"(peer_address(shared_address(&arrived), peer)), "r"(letter.x), "r"(letter.y),
+        "r"(letter.z), "r"(letter.w)
+        : "memory");
+  }
+
+  __device__ __forceinline__ void wait() {
+    asm volatile(
+        "{.reg .pred done; again:"
+        "mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 done, [%0], 0;"
+        "@!done bra again;}" ::"r"(shared_address(&arrived))
+        : "memory");
+  }
+};
+#endif
+
 struct Team {
 #if CLUSTERED
   const u32 blocks = cluster_size(), block = cluster_rank();
   const u64 row = blockIdx.x / blocks;
+
+  // A cluster calls `merge` exactly once, and before `sync` or `leave`. That ends this barrier.
+  __device__ __forceinline__ Team() {
+    if (threadIdx.x == 0) Inbox::own().arrived.init(1), publish_mbarriers();
+    cluster_arrive_relaxed();
+  }
 
   __device__ __forceinline__ void sync() const { cluster_sync(); }
 
@@ -50,7 +96,7 @@ struct Team {
     return load_from_peer(shared, peer);
   }
 
-  // Comes before the exit, so that no block goes while another reads its shared memory.
+  // Comes between a `read` and the exit, so that no block goes while another reads its memory.
   __device__ __forceinline__ void leave() const {
     cluster_arrive_relaxed();
     cluster_wait();
@@ -81,11 +127,13 @@ struct Team {
       summary = merge_lanes(summary, WARP, context...);
     }
 #if CLUSTERED
-    __shared__ uint2 of_block;
-    if (threadIdx.x == 0) of_block = same_bytes<uint2>(summary);
-    sync();
+    Inbox& inbox = Inbox::own();
+    cluster_wait();
+    if (threadIdx.x == 0) inbox.arrived.arrive_expecting(blocks * sizeof(uint4));
+    if (threadIdx.x < blocks) inbox.send(threadIdx.x, block, same_bytes<uint4>(summary));
+    inbox.wait();
     const u32 peer = lane % MOST_BLOCKS;
-    summary = peer < blocks ? same_bytes<Summary>(read(&of_block, peer)) : Summary::none();
+    summary = peer < blocks ? same_bytes<Summary>(inbox.letters[peer]) : Summary::none();
     summary = merge_lanes(summary, MOST_BLOCKS, context...);
 #endif
     return summary;

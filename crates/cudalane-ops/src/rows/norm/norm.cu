@@ -1,7 +1,8 @@
 // RMSNorm and LayerNorm, in one pass over memory.
 //
 // A team loads its row, adds the residual and stores that sum, takes the mean if the norm is
-// centred, then the mean square about it, and writes the result.
+// centred, then the mean square about it, and writes the result. In a cluster, each thread takes
+// its own mean first, so that one exchange serves for both.
 //
 // Unless LOOSE is 1, every array's rows are whole, aligned chunks. If it is, a row of the output
 // and of the residual is as far from alignment as that of the input, and the team has a thread for
@@ -45,7 +46,7 @@ __device__ __forceinline__ void add_residual(HeldRow& row, Piece* residual) {
 }
 
 // The weights and biases of LENGTH columns.
-template <int LENGTH>
+template <int LENGTH, bool ALIGNED = !LOOSE>
 struct Affine {
   using Values = Chunk<ELEMENT, LENGTH>;
 
@@ -53,7 +54,7 @@ struct Affine {
   Values bias = Values::filled(-0.0f);
 
   static __device__ __forceinline__ Values at(const ELEMENT* from) {
-    return LOOSE ? Values::unaligned(from) : *reinterpret_cast<const Values*>(from);
+    return ALIGNED ? *reinterpret_cast<const Values*>(from) : Values::unaligned(from);
   }
 
   __device__ __forceinline__ void load(const ELEMENT* weights, const ELEMENT* biases, u64 column) {
@@ -93,25 +94,25 @@ extern "C" __global__ void __launch_bounds__(1024, 1)
     if (has_loose) *sum = loose.words[0] = narrow<ELEMENT>(loose[0] + widen(*sum));
   }
 
-  // Unaligned weights take several loads each, which would wait for the L2 cache in turn. Where
-  // rows are short, many blocks would ask for the same lines at once, which is far slower.
-#pragma unroll
-  for (int i = 0; i < HELD && LOOSE && CLUSTERED; ++i) {
-    const u64 column = cut.head + row.place(i) * WIDTH;
-    if (row.has(i) && weights) asm volatile("prefetch.global.L1 [%0];" ::"l"(weights + column));
-    if (row.has(i) && biases) asm volatile("prefetch.global.L1 [%0];" ::"l"(biases + column));
-  }
-
-  float mean = 0.0f;
+  float mean = 0.0f, count = has_loose;
   if (problem.is_centred) {
     mean = loose[0];
-    row.for_each([&](const Piece& chunk, u64) { mean += chunk.sum([](float x) { return x; }); });
-    mean = team.merge<0>(Sum{mean}).value * share;
+    row.for_each([&](const Piece& chunk, u64) {
+      mean += chunk.sum([](float x) { return x; });
+      count += WIDTH;
+    });
+    mean = CLUSTERED ? mean / fmaxf(count, 1.0f) : team.merge<0>(Sum{mean}).value * share;
   }
   const auto square = [&](float x) { return (x - mean) * (x - mean); };
   float squares = has_loose ? square(loose[0]) : 0.0f;
   row.for_each([&](const Piece& chunk, u64) { squares += chunk.sum(square); });
-  const float scale = rsqrtf(team.merge<1>(Sum{squares}).value * share + problem.epsilon);
+  if (CLUSTERED && problem.is_centred) {
+    const Moments moments = team.merge(Moments{count, mean, squares});
+    mean = moments.mean, squares = moments.squares;
+  } else {
+    squares = team.merge<1>(Sum{squares}).value;
+  }
+  const float scale = rsqrtf(squares * share + problem.epsilon);
 
   if (has_loose) {
     Affine<1> own;
@@ -119,9 +120,15 @@ extern "C" __global__ void __launch_bounds__(1024, 1)
     out[start + cut.column(team.rank)] = own.apply(loose, mean, scale).words[0];
   }
   Piece* pieces = reinterpret_cast<Piece*>(out + start + cut.head);
+  if (LOOSE && CLUSTERED && problem.copy_stride) {
+    Affine<WIDTH, true> copied;
+    return row.for_each([&](const Piece& chunk, u64 at) {
+      copied.load(weights, biases, cut.head + at * WIDTH);
+      pieces[at] = copied.apply(chunk, mean, scale);
+    });
+  }
   row.for_each([&](const Piece& chunk, u64 at) {
     if (HELD > 1) affine.load(weights, biases, cut.head + at * WIDTH);
     pieces[at] = affine.apply(chunk, mean, scale);
   });
-  team.leave();
 }

@@ -70,5 +70,4 @@ extern "C" __global__ void __launch_bounds__(1024, 1)
   } else {
     row.for_each([&](const Piece& chunk, u64 at) { pieces[at] = chunk.map(share); });
   }
-  team.leave();
 }
