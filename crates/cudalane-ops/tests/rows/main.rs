@@ -60,7 +60,8 @@ fn main() -> ExitCode {
     for &(name, test) in TESTS {
         suite.on_devices(name, move |device| test(&device.stream()?));
     }
-    for &(name, test) in TESTS_OF_FAMILIES {
+    let long_rows: (_, TestOfFamily) = ("softmax::long_rows_in_f32", softmax::long_rows_in_f32);
+    for &(name, test) in TESTS_OF_FAMILIES.iter().chain(&[long_rows]) {
         suite.on_devices(name, move |device| test(&device.stream()?, Kernels::Auto));
         let portable = move |gpu: &Device| test(&gpu.stream()?, Kernels::Portable);
         suite.on_gpu(&format!("portable::{name}"), &[], portable);

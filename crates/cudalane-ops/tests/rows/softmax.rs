@@ -2,7 +2,7 @@
 
 use cudalane::Stream;
 use cudalane_ops::{Float, Kernels, Softmax};
-use testkit::{Outcome, Rng};
+use testkit::{Outcome, Rng, ensure, gaussian, relative_error};
 
 use crate::matrix::{Expected, Layout, Matrix, ROUNDING};
 
@@ -29,6 +29,20 @@ pub fn layouts<T: Float>(stream: &Stream, kernels: Kernels) -> Outcome {
         log.run_in_place(stream, x.view_mut())?;
         x.check(stream, |row| reference(x.row(row), 0.75, true))?;
     }
+    Ok(())
+}
+
+/// An error in a row's sum reaches all of the row, and its gradient.
+pub fn long_rows_in_f32(stream: &Stream, kernels: Kernels) -> Outcome {
+    let (rows, columns) = (64, 50_257);
+    let x =
+        Vec::from_iter(gaussian(&mut Rng::with_seed(8), rows * columns).iter().map(|x| 2.0 * x));
+    let mut out = stream.upload(&x)?;
+    Softmax::new(rows, columns).kernels(kernels).run_in_place(stream, &mut out)?;
+    let exact = |row: &[f32]| reference(row.iter().map(|&x| x.into()).collect(), 1.0, false);
+    let expected = Vec::from_iter(x.chunks(columns).flat_map(exact).map(|(share, _)| share));
+    let error = relative_error(&stream.download(&out)?, &expected);
+    ensure!(error < 1.3e-7, "the error is {error:.2e}");
     Ok(())
 }
 

@@ -113,10 +113,9 @@ struct Team {
 #endif
   const u32 size = blocks * blockDim.x, rank = block * blockDim.x + threadIdx.x;
 
-  // Merges the team's summaries, and gives every thread the result. Each call in a kernel has a
-  // ROUND of its own, and so its own shared memory.
-  template <int ROUND = 0, typename Summary, typename... Context>
-  __device__ __forceinline__ Summary merge(Summary summary, Context... context) const {
+  // Like `merge`, for the part of the team that is in this block.
+  template <int ROUND, typename Summary, typename... Context>
+  __device__ __forceinline__ Summary merge_in_block(Summary summary, Context... context) const {
     const u32 lane = threadIdx.x % WARP;
     summary = merge_lanes(summary, blockDim.x, context...);
     if (blockDim.x > WARP) {
@@ -126,13 +125,21 @@ struct Team {
       summary = lane < blockDim.x / WARP ? of_warp[lane] : Summary::none();
       summary = merge_lanes(summary, WARP, context...);
     }
+    return summary;
+  }
+
+  // Merges the team's summaries, and gives every thread the result. Each call in a kernel has a
+  // ROUND of its own, and so its own shared memory.
+  template <int ROUND = 0, typename Summary, typename... Context>
+  __device__ __forceinline__ Summary merge(Summary summary, Context... context) const {
+    summary = merge_in_block<ROUND>(summary, context...);
 #if CLUSTERED
     Inbox& inbox = Inbox::own();
     cluster_wait();
     if (threadIdx.x == 0) inbox.arrived.arrive_expecting(blocks * sizeof(uint4));
     if (threadIdx.x < blocks) inbox.send(threadIdx.x, block, same_bytes<uint4>(summary));
     inbox.wait();
-    const u32 peer = lane % MOST_BLOCKS;
+    const u32 peer = threadIdx.x % MOST_BLOCKS;
     summary = peer < blocks ? same_bytes<Summary>(inbox.letters[peer]) : Summary::none();
     summary = merge_lanes(summary, MOST_BLOCKS, context...);
 #endif

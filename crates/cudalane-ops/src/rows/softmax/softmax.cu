@@ -1,4 +1,4 @@
-// Softmax and log-softmax, in one pass over memory and with one exchange within the team.
+// Softmax and log-softmax, in one pass over memory, and with one exchange within a cluster.
 //
 // A row of the output is as far from alignment as that of the input. The team has a thread for
 // each loose element.
@@ -12,6 +12,23 @@ struct Problem {
   float scale;
   // The scale times log2(e).
   float rate;
+};
+
+constexpr bool IS_F32 = sizeof(ELEMENT) == sizeof(float);
+
+// The largest element that is not a NaN.
+struct Peak {
+  float value;
+
+  static __device__ __forceinline__ Peak none() { return {-LARGEST_FLOAT}; }
+
+  __device__ __forceinline__ Peak with(Peak other) const { return {fmaxf(value, other.value)}; }
+
+  template <int LENGTH>
+  __device__ __forceinline__ void see(const Chunk<ELEMENT, LENGTH>& chunk) {
+#pragma unroll
+    for (int i = 0; i < LENGTH; ++i) value = fmaxf(value, chunk[i]);
+  }
 };
 
 // `sum` is that of 2^((x - peak) * rate). The peak starts finite, so that minus infinity adds zero.
@@ -32,8 +49,9 @@ struct Mass {
   template <int LENGTH>
   __device__ __forceinline__ void see(const Chunk<ELEMENT, LENGTH>& chunk, float rate) {
     const float before = peak;
-#pragma unroll
-    for (int i = 0; i < LENGTH; ++i) peak = fmaxf(peak, chunk[i]);
+    Peak after{peak};
+    after.see(chunk);
+    peak = after.value;
     sum = fmaf(sum, weight(before, rate), chunk.sum([&](float x) { return weight(x, rate); }));
   }
 };
@@ -54,11 +72,20 @@ extern "C" __global__ void __launch_bounds__(1024, 1)
   if (has_loose) loose.words[0] = x[cut.column(team.rank)];
   row.load();
   Mass mass = Mass::none();
+  if (IS_F32) {
+    // Each change of peak adds the bias of `quick_exp2` to a sum, so a block starts with its last.
+    Peak peak = Peak::none();
+    if (has_loose) peak.see(loose);
+    row.for_each([&](const Piece& chunk, u64) { peak.see(chunk); });
+    mass.peak = team.merge_in_block<1>(peak).value;
+  }
   if (has_loose) mass.see(loose, problem.rate);
   row.for_each([&](const Piece& chunk, u64) { mass.see(chunk, problem.rate); });
   mass = team.merge(mass, problem.rate);
 
-  const float factor = is_log ? -logf(mass.sum) : quick_reciprocal(mass.sum);
+  const float factor = is_log   ? -logf(mass.sum)
+                       : IS_F32 ? 1.0f / mass.sum
+                                : quick_reciprocal(mass.sum);
   const auto logarithm = [&](float x) { return fmaf(x - mass.peak, problem.scale, factor); };
   const auto share = [&](float x) { return mass.weight(x, problem.rate) * factor; };
   if (has_loose) {
