@@ -83,7 +83,7 @@ struct Team {
   const u32 blocks = cluster_size(), block = cluster_rank();
   const u64 row = blockIdx.x / blocks;
 
-  // A cluster calls `merge` exactly once, and before `sync` or `leave`. That ends this barrier.
+  // A cluster merges its blocks exactly once, and before `sync` or `leave`. That ends this barrier.
   __device__ __forceinline__ Team() {
     if (threadIdx.x == 0) Inbox::own().arrived.init(1), publish_mbarriers();
     cluster_arrive_relaxed();
@@ -128,11 +128,9 @@ struct Team {
     return summary;
   }
 
-  // Merges the team's summaries, and gives every thread the result. Each call in a kernel has a
-  // ROUND of its own, and so its own shared memory.
-  template <int ROUND = 0, typename Summary, typename... Context>
-  __device__ __forceinline__ Summary merge(Summary summary, Context... context) const {
-    summary = merge_in_block<ROUND>(summary, context...);
+  // The rest of `merge`, where all threads of a block have its summary.
+  template <typename Summary, typename... Context>
+  __device__ __forceinline__ Summary merge_blocks(Summary summary, Context... context) const {
 #if CLUSTERED
     Inbox& inbox = Inbox::own();
     cluster_wait();
@@ -144,5 +142,12 @@ struct Team {
     summary = merge_lanes(summary, MOST_BLOCKS, context...);
 #endif
     return summary;
+  }
+
+  // Merges the team's summaries, and gives every thread the result. Each call in a kernel has a
+  // ROUND of its own, and so its own shared memory.
+  template <int ROUND = 0, typename Summary, typename... Context>
+  __device__ __forceinline__ Summary merge(Summary summary, Context... context) const {
+    return merge_blocks(merge_in_block<ROUND>(summary, context...), context...);
   }
 };

@@ -5,7 +5,7 @@
 
 #include "cut.cuh"
 #include "held_row.cuh"
-#include "numbers.cuh"
+#include "summary.cuh"
 
 struct Problem {
   u64 rows, columns, x_stride, out_stride;
@@ -73,15 +73,21 @@ extern "C" __global__ void __launch_bounds__(1024, 1)
   row.load();
   Mass mass = Mass::none();
   if (IS_F32) {
-    // Each change of peak adds the bias of `quick_exp2` to a sum, so a block starts with its last.
+    // Each change of peak adds the bias of `quick_exp2` to a sum, so a block finds its peak first.
     Peak peak = Peak::none();
     if (has_loose) peak.see(loose);
     row.for_each([&](const Piece& chunk, u64) { peak.see(chunk); });
-    mass.peak = team.merge_in_block<1>(peak).value;
+    mass.peak = team.merge_in_block<0>(peak).value;
+    const auto weight = [&](float x) { return mass.weight(x, problem.rate); };
+    float sum = has_loose ? weight(loose[0]) : 0.0f;
+    row.for_each([&](const Piece& chunk, u64) { sum += chunk.sum(weight); });
+    mass.sum = team.merge_in_block<1>(Sum{sum}).value;
+    mass = team.merge_blocks(mass, problem.rate);
+  } else {
+    if (has_loose) mass.see(loose, problem.rate);
+    row.for_each([&](const Piece& chunk, u64) { mass.see(chunk, problem.rate); });
+    mass = team.merge(mass, problem.rate);
   }
-  if (has_loose) mass.see(loose, problem.rate);
-  row.for_each([&](const Piece& chunk, u64) { mass.see(chunk, problem.rate); });
-  mass = team.merge(mass, problem.rate);
 
   const float factor = is_log   ? -logf(mass.sum)
                        : IS_F32 ? 1.0f / mass.sum
